@@ -1,0 +1,147 @@
+"""What this process may use, and what it uses: CPUs and memory, inside a container or not."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_PROC_SELF = Path("/proc/self")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# cgroup v1 spells "no limit" as the largest multiple of the page size below 2**63.
+_V1_UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class ContainerMemory:
+    """A cgroup's use without the page cache that the kernel would drop first, and its limit."""
+
+    working_set_bytes: int
+    limit_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ProcessUsage:
+    """One process's CPU time and resident memory, without its children."""
+
+    cpu_seconds: float
+    memory_bytes: int
+    peak_memory_bytes: int
+
+
+def cpu_limit() -> float:
+    """Cores this process can keep busy: the least of its affinity and its cgroups' quotas."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    quotas = (_cpu_quota(group) for group in _cgroups("cpu"))
+    return float(min([cores, *(quota for quota in quotas if quota is not None)]))
+
+
+def usable_cpus() -> int:
+    """How many threads to run. Rounded down, because threads beyond the quota get throttled."""
+    return max(1, int(cpu_limit()))
+
+
+def container_memory() -> ContainerMemory | None:
+    """This process's cgroup, with the tightest limit on or above it. None without cgroups."""
+    levels = _memory_levels()
+    if not levels:
+        return None
+    limits = [level.limit_bytes for level in levels if level.limit_bytes is not None]
+    return ContainerMemory(levels[0].working_set_bytes, min(limits, default=None))
+
+
+def available_memory() -> int:
+    """Bytes that can still be allocated before the container or the machine runs out."""
+    # Each level counts for itself: siblings use up a parent's limit too.
+    headroom = [
+        level.limit_bytes - level.working_set_bytes
+        for level in _memory_levels()
+        if level.limit_bytes is not None
+    ]
+    return max(0, min([psutil.virtual_memory().available, *headroom]))
+
+
+def process_usage() -> ProcessUsage:
+    """This process's own use. Cheap enough to call every second."""
+    memory, peak = _resident_and_peak_bytes()
+    return ProcessUsage(time.process_time(), memory, max(memory, peak))
+
+
+def _resident_and_peak_bytes() -> tuple[int, int]:
+    # Linux carries getrusage's peak over exec, so a child would report its launcher's.
+    kibibytes = _read_table(_PROC_SELF / "status")
+    if "VmRSS:" in kibibytes:
+        return kibibytes["VmRSS:"] * 1024, kibibytes.get("VmHWM:", 0) * 1024
+    info = psutil.Process().memory_info()
+    if sys.platform == "darwin":
+        import resource
+
+        return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return info.rss, getattr(info, "peak_wset", info.rss)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """Folders of this process's cgroup and of its visible ancestors, innermost first."""
+    paths: dict[str, str] = {}
+    for line in _read(_PROC_SELF / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    # A hybrid host has a v2 line as well, but keeps its controllers in v1.
+    if controller in paths:
+        mount, own = _CGROUP_ROOT / controller, Path(paths[controller].lstrip("/"))
+    elif "" in paths:
+        mount, own = _CGROUP_ROOT, Path(paths[""].lstrip("/"))
+    else:
+        return []
+    # Without a cgroup namespace, a container is told the host's path to the group at its mount.
+    if ".." in own.parts or not os.path.isdir(mount / own):
+        return [mount]
+    return [mount / level for level in (own, *own.parents)]
+
+
+def _cpu_quota(group: Path) -> float | None:
+    quota, _, period = _read(group / "cpu.max").partition(" ")
+    if not quota:
+        quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+    return int(quota) / int(period) if quota.isdigit() and period.isdigit() else None
+
+
+def _memory_levels() -> list[ContainerMemory]:
+    levels = (_group_memory(group) for group in _cgroups("memory"))
+    return [level for level in levels if level is not None]
+
+
+def _group_memory(group: Path) -> ContainerMemory | None:
+    stat = _read_table(group / "memory.stat")
+    if (usage := _read_int(group / "memory.current")) is not None:
+        cache, limit = stat.get("inactive_file", 0), _read_int(group / "memory.max")
+    elif (usage := _read_int(group / "memory.usage_in_bytes")) is not None:
+        cache = stat.get("total_inactive_file", 0)
+        # The hierarchical limit also covers ancestors that are not mounted here.
+        found = (_read_int(group / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit"))
+        limit = min((n for n in found if n is not None and n < _V1_UNLIMITED), default=None)
+    else:
+        return None
+    return ContainerMemory(max(0, usage - cache), limit)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _read_int(path: Path) -> int | None:
+    text = _read(path)
+    return int(text) if text.isdigit() else None
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
