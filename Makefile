@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.DEFAULT_GOAL := help
+.PHONY: help install train test test-learn lint format protos bench constraints
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
+
+install: $(INSTALLED) ## Create .venv with the package and its test tools, at the pinned versions
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"rlfleet needs Python 3.11 or newer. Name one: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+train: install ## Train R2D2 on Pong for at most five minutes
+	@$(BIN)/rlfleet train r2d2 pong --minutes 5
+
+test: install ## Run the tests
+	@$(BIN)/python scripts/get_redis.py
+	$(BIN)/pytest
+
+test-learn: install ## Run the long learning tests
+	@$(BIN)/python scripts/get_redis.py
+	$(BIN)/pytest -m learn
+
+lint: install ## Check style, types, import rules and the generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_stubs.py --check
+
+format: install ## Reformat the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: install ## Regenerate the gRPC stubs from protos/
+	$(BIN)/python scripts/generate_stubs.py
+
+bench: install ## Measure speed and memory against their targets
+	@$(BIN)/python scripts/get_redis.py
+	$(BIN)/python -m benchmarks
+
+constraints: install ## Pin the versions now in .venv
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+-include deploy/deploy.mk

@@ -1,0 +1,3 @@
+from rlfleet.cli.main import main
+
+main()

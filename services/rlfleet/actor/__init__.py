@@ -1,0 +1,1 @@
+"""The actor and the evaluator: environments in, experience out."""

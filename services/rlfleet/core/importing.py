@@ -1,0 +1,36 @@
+"""Loading a user's `module:attribute`."""
+
+import importlib
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlfleet.core.errors import Refusal, did_you_mean
+
+
+def import_user_module(name: str) -> ModuleType:
+    """The module may be in the current folder, which a console script does not search."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and f"{name}.".startswith(f"{missing}."):
+            raise Refusal(
+                f"There is no module {name} in {Path.cwd()} or on the Python path. "
+                "Run from the folder that holds it, and name it without `.py`."
+            ) from None
+        raise Refusal(f"Importing {name} failed: {type(error).__name__}: {error}") from None
+
+
+def load_attribute(reference: str) -> Any:
+    module_name, _, path = reference.partition(":")
+    module = import_user_module(module_name)
+    try:
+        return reduce(getattr, path.split("."), module)
+    except AttributeError:
+        public = [name for name in dir(module) if not name.startswith("_")]
+        raise Refusal(f"{module_name} has no {path}.{did_you_mean(path, public)}") from None

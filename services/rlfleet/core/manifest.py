@@ -1,0 +1,103 @@
+"""The one description of a run that every service works from."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.settings import Settings
+from rlfleet.core.spaces import EnvSpec, Spec
+from rlfleet.core.table import TableSpec
+
+MANIFEST_FORMAT = 1
+
+
+class Version(NamedTuple):
+    """Of weights. A learner that resumes goes back in updates, so its start counts first."""
+
+    start: int = 0
+    update: int = 0
+
+
+class Budgets(Spec):
+    """What the memory budget allows. None leaves it to the service's own limit."""
+
+    replay_bytes: int | None = None
+    micro_batch_rows: int | None = None
+
+
+class Manifest(Spec):
+    format_version: int = MANIFEST_FORMAT
+    run_id: str
+    settings: Settings
+    env: EnvSpec
+    table: TableSpec
+    budgets: Budgets = Budgets()
+
+    @classmethod
+    def from_json(cls, text: str, source: str) -> "Manifest":
+        try:
+            data = json.loads(text)
+            check_format(data["format_version"], MANIFEST_FORMAT, source)
+            return cls.model_validate(data)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            cause = str(error).splitlines()[0]
+            raise Refusal(f"{source} is not a valid manifest ({cause}).") from None
+
+    @cached_property
+    def as_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.as_json.encode()).hexdigest()
+
+    @property
+    def band_steps(self) -> int:
+        """How far the rate limiter's balance may stray, in trained steps."""
+        insert = self.settings.actor.envs * self.table.chunk_length * self.table.replay_ratio
+        return self.settings.replay.band_steps or round(insert) + 4 * self.table.batch_steps
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that stored weights and experience depend on, by dotted name."""
+        agent = self.settings.agent
+        return flatten(
+            {
+                "agent": {"name": agent["name"], "network": agent.get("network", {})},
+                "env": {"name": self.settings.env.name, "kwargs": self.settings.env.kwargs},
+                "spaces": self.env.model_dump(mode="json"),
+                "replay layout": self.table.model_dump(
+                    mode="json", include={"window", "chunk_length", "extras"}
+                ),
+            }
+        )
+
+
+def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """One line for each entry in which two fingerprints differ."""
+    return [
+        f"{key}: the run has {stored.get(key, 'none')}, but you asked for {asked.get(key, 'none')}"
+        for key in {**stored, **asked}
+        if stored.get(key) != asked.get(key)
+    ]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def check_format(found: int, known: int, source: str) -> None:
+    if found > known:
+        raise Refusal(
+            f"{source} has format {found}, and this rlfleet reads up to {known}. Upgrade rlfleet."
+        )

@@ -1,0 +1,114 @@
+"""Where a run keeps its files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import yaml
+from pydantic import ValidationError
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.files import write_atomically
+from rlfleet.core.manifest import Manifest, check_format
+from rlfleet.core.settings import Settings
+from rlfleet.core.status import STATUS_FORMAT, RunStatus
+
+
+def settings_yaml(settings: Settings) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def saved_replay(self) -> Path:
+        return self.path / "replay.bin"
+
+    @property
+    def internal(self) -> Path:
+        """Locks, addresses and counters: of no use to a reader."""
+        return self.path / ".rlfleet"
+
+    @property
+    def endpoints(self) -> Path:
+        """Where the parameter server of a local run listens."""
+        return self.internal / "endpoints.json"
+
+    def load_manifest(self) -> Manifest | None:
+        if not self.manifest.is_file():
+            return None
+        text = self.manifest.read_text(encoding="utf-8", errors="replace")
+        return Manifest.from_json(text, str(self.manifest))
+
+    def require_manifest(self) -> Manifest:
+        manifest = self.load_manifest()
+        if manifest is None:
+            raise Refusal(
+                f"{self.path} holds no run: it has no {self.manifest.name}. "
+                "Name the folder that `rlfleet train` printed."
+            )
+        return manifest
+
+    def save_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.manifest, manifest.as_json)
+        write_atomically(self.config, settings_yaml(manifest.settings))
+
+    def load_status(self) -> RunStatus | None:
+        """None if absent or damaged: it is a record, and nothing is lost with it."""
+        try:
+            status = RunStatus.model_validate_json(self.status.read_bytes())
+        except (OSError, ValidationError):
+            return None
+        check_format(status.format_version, STATUS_FORMAT, str(self.status))
+        return status
+
+    def save_status(self, status: RunStatus) -> None:
+        write_atomically(self.status, status.model_dump_json(indent=2))
+
+    @contextmanager
+    def locked(self, holder: str, *, patience_seconds: float) -> Iterator[None]:
+        """Keeps out a second `holder`. The system frees the lock when its process dies."""
+        lock = filelock.FileLock(self.internal / f"{holder}.lock")
+        try:
+            self.internal.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=patience_seconds)
+        except filelock.Timeout:
+            raise Refusal(
+                f"Another {holder} is using {self.path}. Stop it, or choose another run folder."
+            ) from None
+        except OSError as error:
+            raise Refusal(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another run folder."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,124 @@
+"""The settings that every agent shares. Each agent brings its own `agent` section."""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+from rlfleet.core.units import Count, Number, Size
+
+Preset = Literal["fast", "paper"]
+PositiveCount = Annotated[Count, Field(ge=1)]
+PositiveSize = Annotated[Size, Field(ge=1)]
+PositiveNumber = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    """A group of settings. The docstring under a field is its documentation."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class EnvSettings(Section):
+    name: str
+    """An Atari game, a Gymnasium id, or `module:callable`."""
+    kwargs: dict[str, JsonValue] = {}
+    """Arguments for the environment. For an Atari game, its protocol."""
+    timeout_seconds: PositiveNumber = 30
+    """A step that takes longer counts as a hang, and its actor is replaced."""
+
+
+class RunSettings(Section):
+    preset: Preset = "fast"
+    """`fast` learns soonest on small hardware. `paper` is the published setting."""
+    steps: PositiveCount = 10_000_000
+    """The run's total of agent steps over all actors."""
+    seed: Annotated[Count, Field(ge=0)] = 0
+    """Seeds the network, the environments and sampling."""
+    memory: PositiveSize | None = None
+    """The budget for all local services together. By default, what the machine has free."""
+
+
+class ActorSettings(Section):
+    count: Annotated[Count, Field(ge=1, le=1024)] = 1
+    """Actors in a local run. Containers are scaled by their replicas."""
+    envs: Annotated[Count, Field(ge=1, le=4096)] = 16
+    """Environments that each actor steps as one batch."""
+    weights_period: PositiveCount = 1
+    """Steps of each environment between two requests for newer weights."""
+    evaluator: bool = False
+    """Run an evaluator beside a local run."""
+    evaluation_episodes: Annotated[Count, Field(ge=1, le=1024)] = 5
+    """Episodes in each of the evaluator's scores."""
+    evaluation_seconds: Annotated[Number, Field(ge=0)] = 30
+    """The evaluator's rest between two scores."""
+
+
+class ReplaySettings(Section):
+    min_steps: PositiveCount = 20_000
+    """The warm-up: steps in replay before learning starts."""
+    max_steps: PositiveCount = 1_000_000
+    """The most steps that replay holds."""
+    max_bytes: PositiveSize | None = None
+    """The most bytes that replay holds. By default, what the memory budget leaves."""
+    band_steps: PositiveCount | None = None
+    """Trained steps by which either side may run ahead of the replay ratio. By default, enough
+    for one insert and four batches."""
+    redis_url: str | None = None
+    """Keep experience in this Redis, not in replay's own process."""
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_a_redis_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("redis", "rediss", "unix") or parts.port == 0:
+                raise ValueError("write a URL such as redis://localhost:6379/0")
+        return url
+
+
+class LearnerSettings(Section):
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU with the most free memory, if any."""
+    ranks: PositiveCount = 1
+    """Learner processes. Only 1 is supported."""
+    micro_batch_rows: PositiveCount | None = None
+    """The most items in one forward and backward pass. It changes memory, never the update."""
+    checkpoint_seconds: PositiveNumber = 25
+    """Time between checkpoints."""
+    keep_checkpoints: PositiveCount = 3
+    """How many of the newest checkpoints stay."""
+    timeout_seconds: PositiveNumber = 300
+    """A micro-batch that takes longer counts as a hang, and the learner is replaced."""
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, device: str) -> str:
+        kind, _, index = device.partition(":")
+        if device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdecimal()):
+            raise ValueError("choose auto, cpu, cuda or cuda:N")
+        return device
+
+    @field_validator("ranks")
+    @classmethod
+    def _is_one_rank(cls, ranks: int) -> int:
+        if ranks != 1:
+            raise ValueError("this version trains with one learner rank, so set it to 1")
+        return ranks
+
+
+class Settings(Section):
+    agent: dict[str, Any]
+    """Checked by the agent's own model, and plain here so that replay needs no agent code."""
+    env: EnvSettings
+    run: RunSettings = RunSettings()
+    actor: ActorSettings = ActorSettings()
+    replay: ReplaySettings = ReplaySettings()
+    learner: LearnerSettings = LearnerSettings()
+
+    @property
+    def agent_name(self) -> str:
+        return str(self.agent["name"])

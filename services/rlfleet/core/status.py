@@ -1,0 +1,62 @@
+"""A run's state and figures: what `rlfleet status --json` prints."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel
+
+STATUS_FORMAT = 1
+
+Role = Literal["parameter-server", "replay", "learner", "actor", "evaluator"]
+ROLES: tuple[Role, ...] = get_args(Role)
+RunState = Literal["starting", "running", "finished", "stopped", "failed"]
+RUN_STATES: tuple[RunState, ...] = get_args(RunState)
+ENDED_STATES: tuple[RunState, ...] = ("finished", "stopped", "failed")
+
+
+class ServiceStatus(BaseModel):
+    role: Role
+    name: str
+    pid: int = 0
+    restarts: int = 0
+    waiting_on: str | None = None
+    waiting_detail: str | None = None
+    waiting_seconds: float = 0.0
+    wait_shares: dict[str, float] = {}
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    peak_memory_bytes: int = 0
+    memory_limit_bytes: int | None = None
+    figures: dict[str, float] = {}
+
+
+class Progress(BaseModel):
+    seconds: float = 0.0
+    env_steps: int = 0
+    updates: int = 0
+    trained_steps: int = 0
+    episodes: int = 0
+    mean_return: float | None = None
+
+
+class ReplayStatus(BaseModel):
+    steps: int = 0
+    bytes: int = 0
+
+
+class RunStatus(Progress):
+    format_version: int = STATUS_FORMAT
+    state: RunState = "starting"
+    reason: str | None = None
+    """Why the run failed."""
+    run_id: str | None = None
+    agent: str | None = None
+    env: str | None = None
+    target_steps: int | None = None
+    steps_per_second: float = 0.0
+    bottleneck: Literal["learner", "actors"] | None = None
+    advice: str | None = None
+    replay: ReplayStatus = ReplayStatus()
+    services: list[ServiceStatus] = []
+
+    def of_role(self, role: Role) -> list[ServiceStatus]:
+        return [service for service in self.services if service.role == role]

@@ -1,0 +1,116 @@
+"""How an agent's experience is laid out, cut into windows and drawn."""
+
+import math
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from rlfleet.core.spaces import EnvSpec, Spec
+
+OBSERVATION = "observation/"
+
+
+class Column(Spec):
+    shape: tuple[int, ...] = ()
+    dtype: str
+    kept: Literal["always", "at_window_start", "on_actor"] = "always"
+    """`at_window_start` suits recurrent state: the learner gets the value at the first burn-in
+    row, and the other rows are zeroed so that they compress to nothing. `on_actor` columns only
+    serve first priorities."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Window(Spec):
+    """The rows of one item, in order: history, burn-in, trained rows, lookahead.
+
+    The first trained row is the anchor. Anchors lie `stride` steps apart from an episode's start,
+    and no window crosses into another episode: rows outside its own are padding.
+    """
+
+    history: int = 0
+    """Rows that only feed frame stacks and previous actions."""
+    burn_in: int = 0
+    length: int
+    lookahead: int = 1
+    """Rows to bootstrap from."""
+    stride: int
+
+    @property
+    def before(self) -> int:
+        return self.history + self.burn_in
+
+    @property
+    def after(self) -> int:
+        return self.length + self.lookahead - 1
+
+    @property
+    def rows(self) -> int:
+        return self.before + 1 + self.after
+
+
+class DataSpec(Spec):
+    """What an agent asks of replay."""
+
+    window: Window
+    chunk_length: int
+    extras: dict[str, Column] = {}
+    """Columns that the policy fills, beside those of the environment."""
+    batch_size: int
+    replay_ratio: float
+    """Trained steps for each collected step."""
+    priority_exponent: float = 0.0
+    """Zero draws uniformly."""
+
+
+class TableSpec(DataSpec):
+    """A data spec completed with the environment's columns."""
+
+    columns: dict[str, Column]
+
+    @classmethod
+    def build(cls, data: DataSpec, env: EnvSpec, *, max_chunk_bytes: int) -> "TableSpec":
+        columns = {
+            OBSERVATION + name: Column(shape=spec.shape, dtype=spec.dtype)
+            for name, spec in env.observations.items()
+        }
+        columns |= {
+            "reward": Column(dtype="float32"),
+            "terminal": Column(dtype="bool"),
+            "first": Column(dtype="bool"),
+            "action": Column(dtype="uint8" if env.action.count <= 256 else "int32"),
+        }
+        columns |= data.extras
+        row_bytes = sum(column.row_bytes for column in columns.values())
+        length = max(1, min(data.chunk_length, max_chunk_bytes // row_bytes))
+        return cls(**(dict(data) | {"chunk_length": length, "columns": columns}))
+
+    @cached_property
+    def chunk_dtype(self) -> np.dtype[np.void]:
+        """One chunk before compression: each column whole, one after another."""
+        return np.dtype(
+            [
+                (name, np.dtype(column.dtype).newbyteorder("<"), (self.chunk_length, *column.shape))
+                for name, column in sorted(self.columns.items())
+                if column.kept != "on_actor"
+            ],
+            align=True,
+        )
+
+    @property
+    def reach(self) -> int:
+        """How many earlier chunks an item may need beside the one that it ends in."""
+        return math.ceil((self.window.rows - 1) / self.chunk_length)
+
+    @property
+    def batch_steps(self) -> int:
+        return self.batch_size * self.window.length
+
+    @property
+    def batch_bytes(self) -> int:
+        """One batch after decompression."""
+        rows = {"always": self.window.rows, "at_window_start": 1, "on_actor": 0}
+        return self.batch_size * sum(c.row_bytes * rows[c.kept] for c in self.columns.values())

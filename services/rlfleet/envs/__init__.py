@@ -1,0 +1,1 @@
+"""Adapters that make any environment a vector of plain arrays."""

@@ -1,0 +1,1 @@
+"""The parameter server: manifest, roster, weights and the run's state."""

@@ -1,0 +1,1 @@
+"""The replay service: index, priorities, byte budget and rate limit."""

@@ -1,0 +1,1 @@
+"""The mathematics, as pure functions. Time is the first axis."""

@@ -1,0 +1,1 @@
+"""The shell around every service: health, metrics, limits, membership, shutdown."""
