@@ -1,0 +1,39 @@
+# Images, a local cluster and the deployment tests. The Makefile includes this file.
+
+TAG ?= dev
+FLAVOURS ?= slim cpu cuda
+KIND_CLUSTER ?= kind
+LOAD_IMAGE ?= kind load docker-image --name $(KIND_CLUSTER)
+# More options for `docker build`, such as --platform=linux/amd64.
+BUILD_FLAGS ?=
+# Each of these reaches the Dockerfile only if it is set.
+BUILD_ARGS := $(addprefix --build-arg ,PYTHON_IMAGE CPU_TORCH_INDEX CUDA_TORCH_INDEX)
+CPU_IMAGES = rlfleet:$(TAG)-slim rlfleet:$(TAG)-cpu
+
+.PHONY: images push kind test-deploy dashboards
+
+image-%:
+	docker build --file docker/Dockerfile --target $* --tag rlfleet:$(TAG)-$* $(BUILD_ARGS) $(BUILD_FLAGS) .
+
+images: $(FLAVOURS:%=image-%) ## Build the images (FLAVOURS="slim cpu" leaves out CUDA)
+
+push: ## Build the images and push them to REGISTRY=host/path
+	$(if $(REGISTRY),,$(error Name a registry: make push REGISTRY=registry.example.com/team))
+	$(MAKE) images
+	for flavour in $(FLAVOURS); do \
+		docker tag rlfleet:$(TAG)-$$flavour $(REGISTRY)/rlfleet:$(TAG)-$$flavour \
+		&& docker push $(REGISTRY)/rlfleet:$(TAG)-$$flavour || exit 1; \
+	done
+	@echo "Next: helm install demo helm/rlfleet --set image.repository=$(REGISTRY)/rlfleet,image.tag=$(TAG)"
+
+kind: image-slim image-cpu ## Start a local kind cluster that has the CPU images
+	kind get clusters | grep -qx $(KIND_CLUSTER) || kind create cluster --name $(KIND_CLUSTER)
+	kind load docker-image --name $(KIND_CLUSTER) $(CPU_IMAGES)
+	@echo "Next: helm install demo helm/rlfleet -f deploy/values/laptop.yaml --set image.tag=$(TAG)"
+
+test-deploy: install image-slim image-cpu ## Test Compose, and Helm on kubectl's current cluster
+	$(LOAD_IMAGE) $(CPU_IMAGES)
+	RLFLEET_TAG=$(TAG) $(BIN)/pytest -m deploy -rP tests/deploy
+
+dashboards: install ## Regenerate the Grafana dashboards from deploy/dashboards/
+	$(BIN)/python -m deploy.dashboards
