@@ -1,0 +1,105 @@
+"""Is the agent learning, and when will the run end?"""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from deploy.dashboards.panels import Rows, board, figure, graph, rate, verdict
+
+STATES = {
+    "starting": "yellow",
+    "running": "green",
+    "finished": "blue",
+    "stopped": "orange",
+    "failed": "red",
+}
+STEP_RATE = f"sum({rate('rlfleet_replay_inserted_steps_total')})"
+
+
+def build() -> Dashboard:
+    state = " or ".join(
+        f'{number} * (rlfleet_run_state{{state="{name}"}} == 1)'
+        for number, name in enumerate(STATES)
+    )
+    summary = [
+        verdict("State", "The run's state.", f"max({state})", dict(enumerate(STATES.items()))),
+        figure("Steps", "Agent steps over all actors.", "short", "max(rlfleet_run_env_steps)"),
+        figure(
+            "Done",
+            "Steps as a share of run.steps.",
+            "percentunit",
+            "max(rlfleet_run_env_steps / (rlfleet_run_target_steps > 0))",
+        ),
+        figure(
+            "Time left",
+            "At the speed of the last five minutes.",
+            "s",
+            "max(clamp_min(rlfleet_run_target_steps - rlfleet_run_env_steps, 0))"
+            " / (sum(rate(rlfleet_replay_inserted_steps_total[5m])) > 0)",
+        ),
+        figure("Return", "The mean of recent episodes.", "short", "max(rlfleet_mean_return)"),
+        figure(
+            "Checkpoint age",
+            "The training that a crash of the learner would lose.",
+            "s",
+            "time() - max(rlfleet_checkpoint_timestamp_seconds > 0)",
+        ),
+    ]
+    learning = [
+        graph(
+            "Return",
+            "Actors explore, so the evaluator, if there is one, scores higher.",
+            "short",
+            {"actors": "max(rlfleet_mean_return)", "evaluator": "max(rlfleet_evaluation_return)"},
+            signed=True,
+        ),
+        graph(
+            "Loss",
+            "Targets move, so it need not fall. Look for steady growth.",
+            "short",
+            {"loss": 'max(rlfleet_training_statistic{name="loss"})'},
+            signed=True,
+        ),
+        graph(
+            "Other statistics",
+            "All else that the agent reports. Click a name to see it alone.",
+            "short",
+            {"{{name}}": 'max by (name) (rlfleet_training_statistic{name!="loss"})'},
+            signed=True,
+        ),
+    ]
+    speed = [
+        graph("Steps a second", "Steps that replay accepted.", "short", {"steps": STEP_RATE}),
+        graph(
+            "Updates a second",
+            "Optimiser steps of the learner.",
+            "short",
+            {"updates": f"sum({rate('rlfleet_updates_total')})"},
+        ),
+        graph(
+            "Replay ratio",
+            "Trained steps per collected step. The rate limiter holds it at the target.",
+            "short",
+            {
+                "actual": f"sum({rate('rlfleet_replay_sampled_steps_total')}) / ({STEP_RATE} > 0)",
+                "target": "max(rlfleet_replay_target_ratio)",
+            },
+        ),
+    ]
+    health = [
+        graph(
+            "Episodes a minute",
+            "Episodes that the actors ended.",
+            "short",
+            {"episodes": f"60 * sum({rate('rlfleet_episodes_total')})"},
+        ),
+        graph(
+            "Faults a minute",
+            "Both should be zero. The logs name each.",
+            "short",
+            {
+                "non-finite updates": f"60 * sum({rate('rlfleet_skipped_updates_total')})",
+                "environment faults": f"60 * sum({rate('rlfleet_env_faults_total')})",
+            },
+        ),
+    ]
+    rows: Rows = {"Run": summary, "Learning": learning, "Speed": speed, "Health": health}
+    return board("Training", __doc__, rows)

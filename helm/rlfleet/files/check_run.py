@@ -1,0 +1,30 @@
+"""The body of `helm test`: the run has all its services, or has finished. Argument: URL."""
+
+import json
+import sys
+import time
+import urllib.request
+
+
+def problem(url: str) -> str | None:
+    try:
+        with urllib.request.urlopen(f"{url}/status", timeout=5) as reply:
+            status = json.load(reply)
+    except OSError as error:
+        return f"The parameter server does not answer: {error}"
+    if status["state"] == "failed":
+        sys.exit(f"The run failed: {status['reason']}")
+    if status["state"] == "finished":
+        return None
+    if missing := {"learner", "replay"} - {service["role"] for service in status["services"]}:
+        return f"The run has no {' and no '.join(sorted(missing))}."
+    for service in status["services"]:
+        if service["waiting_on"] in ("manifest", "redis", "replay"):
+            return f"{service['name']} waits on {service['waiting_on']}."
+    return None
+
+
+deadline = time.monotonic() + 120
+while (found := problem(sys.argv[1])) and time.monotonic() < deadline:
+    time.sleep(2)
+sys.exit(found)

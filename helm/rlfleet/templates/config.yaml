@@ -1,0 +1,31 @@
+{{- $runName := include "rlfleet.runName" . }}
+{{- $identity := printf "%s on %s" .Values.config.agent.name .Values.config.env.name }}
+{{- with .Values.config.env.kwargs }}{{ $identity = printf "%s %s" $identity (toJson .) }}{{ end }}
+
+{{- /* The learner would refuse too, but only after the running one had been stopped. */}}
+{{- $live := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-config" (include "rlfleet.fullname" .)) }}
+{{- $was := dig "metadata" "annotations" dict $live }}
+{{- if and (eq (get $was "rlfleet/run") $runName) (ne (get $was "rlfleet/identity") $identity) }}
+  {{- /* Settings that were refused, such as a misspelt game, may be corrected. */}}
+  {{- $refused := false }}
+  {{- range (lookup "batch/v1" "Job" .Release.Namespace "").items }}
+    {{- if hasPrefix (printf "%s-learner-" (include "rlfleet.fullname" $)) .metadata.name }}
+      {{- range dig "status" "conditions" list . }}
+        {{- $refused = or $refused (eq (get . "reason") "PodFailurePolicy") }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+  {{- if not $refused }}
+    {{- fail (printf "Run %q trains %s, and cannot go on as %s. Nothing was changed. To start a new run, add --set runName=NEW-NAME. The old run's folder is kept." $runName (get $was "rlfleet/identity") $identity) }}
+  {{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "rlfleet.metadata" (dict "root" . "component" "config") | nindent 2 }}
+  annotations:
+    rlfleet/run: {{ $runName | quote }}
+    rlfleet/identity: {{ $identity | quote }}
+data:
+  config.json: |
+    {{- include "rlfleet.config" . | nindent 4 }}

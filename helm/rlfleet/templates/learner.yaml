@@ -1,0 +1,73 @@
+{{- define "rlfleet.learner.pod" -}}
+args: [--config, /config/config.json, --stop-exit-code, "143"]
+env:
+  - name: RLFLEET_RUN_DIR
+    value: /runs/{{ include "rlfleet.runName" . }}
+volumeMounts:
+  - {name: config, mountPath: /config, readOnly: true}
+  - {name: runs, mountPath: /runs}
+volumes:
+  - name: config
+    configMap: {name: {{ include "rlfleet.fullname" . }}-config}
+  - name: runs
+    persistentVolumeClaim: {claimName: {{ include "rlfleet.runsClaim" . }}}
+spec:
+  restartPolicy: Never
+  terminationGracePeriodSeconds: {{ int64 .Values.learner.terminationGracePeriodSeconds }}
+  {{- include "rlfleet.learner.gpuToleration" . | nindent 2 }}
+  # An upgrade makes the new Job before it deletes the old one. This holds the new learner back
+  # until the old one has saved. On another node, the volume does.
+  affinity:
+    podAntiAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              {{- include "rlfleet.selectorLabels" (dict "root" . "component" "learner") | nindent 14 }}
+        {{- $affinity := mergeOverwrite (deepCopy .Values.pods.affinity) (.Values.learner.affinity | default dict) }}
+        {{- with dig "podAntiAffinity" "requiredDuringSchedulingIgnoredDuringExecution" list $affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
+
+{{- define "rlfleet.learner.gpuToleration" -}}
+{{- if .Values.learner.gpus -}}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+{{- end }}
+{{- end }}
+
+{{- define "rlfleet.learner.jobSpec" -}}
+{{- $learner := dict "root" . "component" "learner" "values" (deepCopy .Values.learner) "flavour" "cpu" -}}
+{{- if .Values.learner.gpus -}}
+  {{- $_ := set $learner "flavour" "cuda" -}}
+  {{- $_ = set $learner.values.resources.limits .Values.learner.gpuResource (int64 .Values.learner.gpus) -}}
+{{- end -}}
+backoffLimit: {{ int64 .Values.learner.backoffLimit }}
+podReplacementPolicy: Failed
+podFailurePolicy:
+  rules:
+    - action: Ignore
+      onPodConditions: [{type: DisruptionTarget, status: "True"}]
+    # Stopped by SIGTERM before the run's end.
+    - action: Ignore
+      onExitCodes: {containerName: learner, operator: In, values: [143]}
+    # A refusal. Trying again would only bury its reason.
+    - action: FailJob
+      onExitCodes: {containerName: learner, operator: In, values: [2]}
+template:
+  {{- include "rlfleet.servicePod" (set $learner "pod" (include "rlfleet.learner.pod" .)) | nindent 2 }}
+{{- end }}
+
+{{- /* A Job, so that a finished learner stays finished and frees its GPU. A Job cannot be changed,
+so its name follows its spec, and any change replaces it. */}}
+{{- $spec := include "rlfleet.learner.jobSpec" . }}
+{{- $suffix := printf "learner-%s" (sha256sum $spec | trunc 8) }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "rlfleet.metadata" (dict "root" . "component" "learner" "suffix" $suffix) | nindent 2 }}
+spec:
+  {{- $spec | nindent 2 }}
+---
+{{ include "rlfleet.claim" (dict "root" . "component" "learner" "suffix" "runs" "storage" .Values.learner.storage "keep" true) }}

@@ -1,0 +1,182 @@
+# Images are <repository>:<tag>-slim, -cpu and -cuda. `make kind` loads these defaults into a
+# local cluster, and `make push REGISTRY=...` prints the values for any other.
+image:
+  repository: rlfleet
+  tag: dev
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The run's folder on the volume, and the `run` label of its metrics. Empty means the release's
+# name. A new name starts a new run, and an earlier name resumes that one.
+runName: ""
+
+# rlfleet's settings, as in any config file. A change rolls the pods, and the run resumes.
+config:
+  agent:
+    name: r2d2
+  env:
+    name: pong
+
+# Defaults for every pod. Each section below that has `resources` takes these keys too. There,
+# maps are merged over these, lists are added to these, and a name replaces this one.
+pods:
+  annotations: {}
+  labels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile:
+      type: RuntimeDefault
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities:
+      drop: [ALL]
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# In every `resources`, the memory request defaults to the limit: services plan by their limit, so
+# the node has to have that much. The CPU limit sets the number of threads.
+actor:
+  # 0 pauses the run. null leaves the count to kubectl or an autoscaler.
+  replicas: 1
+  resources:
+    requests: {cpu: 250m}
+    limits: {cpu: 1, memory: 1536Mi}
+
+# Plays the newest weights greedily, beside training.
+evaluator:
+  enabled: false
+  resources:
+    requests: {cpu: 100m}
+    limits: {cpu: 1, memory: 1536Mi}
+
+learner:
+  # 1 selects the CUDA image, asks for a GPU and tolerates the taint of GPU nodes.
+  gpus: 0
+  # Another name selects, for example, a MIG slice.
+  gpuResource: nvidia.com/gpu
+  # Crashes before the run fails. Pre-emptions, evictions and deletions do not count.
+  backoffLimit: 10
+  # Time to save a checkpoint after SIGTERM.
+  terminationGracePeriodSeconds: 120
+  resources:
+    requests: {cpu: 500m}
+    limits: {cpu: 2, memory: 4Gi}
+  # Holds the run folders. `helm uninstall` leaves it.
+  storage:
+    size: 10Gi
+    storageClass: null
+    existingClaim: ""
+
+replay:
+  resources:
+    requests: {cpu: 100m}
+    limits: {cpu: 1, memory: 1Gi}
+
+parameterServer:
+  resources:
+    requests: {cpu: 50m}
+    limits: {cpu: 1, memory: 512Mi}
+  # Holds the record that a run has ended.
+  storage:
+    size: 1Gi
+    storageClass: null
+    existingClaim: ""
+
+redis:
+  # false needs externalRedis.url.
+  enabled: true
+  image: redis:8
+  # With an append-only file, experience survives a restart of Redis, and 65% of the memory limit
+  # holds experience. Without, 85% does.
+  persistence: true
+  resources:
+    requests: {cpu: 50m}
+    limits: {cpu: 1, memory: 2Gi}
+  # At least three times the memory limit: the file doubles, and then a new one is written.
+  storage:
+    size: 8Gi
+    storageClass: null
+    existingClaim: ""
+
+# Needs `maxmemory-policy noeviction`.
+externalRedis:
+  # Such as redis://redis.example.com:6379/0, without the password.
+  url: ""
+  # The Secret that holds the password, if there is one.
+  existingSecret: ""
+  passwordKey: redis-password
+
+auth:
+  # A Secret with `token` and, where those are bundled, `redis-password` and `grafana-password`.
+  # Empty makes one, which upgrades keep. Name your own under Argo CD or `helm template`.
+  existingSecret: ""
+
+# Encrypts gRPC between the services.
+tls:
+  enabled: false
+  # A Secret with tls.crt, tls.key and ca.crt, for the DNS name `rlfleet`. Empty makes one.
+  existingSecret: ""
+
+# Only the release's own pods may call gRPC, Prometheus and Grafana, and only replay may call Redis.
+networkPolicy:
+  enabled: true
+  # Who else may read /metrics and /status. The default lets a Prometheus in any namespace scrape.
+  metricsFrom:
+    - namespaceSelector: {}
+  # Who else may reach Grafana, such as an ingress controller.
+  grafanaFrom: []
+
+# A small Prometheus with the alerts. Its history lasts as long as its pod.
+prometheus:
+  enabled: false
+  image: prom/prometheus:v2.42.0
+  scrapeInterval: 10s
+  retentionSize: 4GB
+  resources:
+    requests: {cpu: 50m}
+    limits: {cpu: 1, memory: 1Gi}
+
+# A Grafana with the dashboards. Needs prometheus.enabled.
+grafana:
+  enabled: false
+  image: grafana/grafana:12.2.0
+  resources:
+    requests: {cpu: 50m}
+    limits: {cpu: 1, memory: 512Mi}
+
+# For a monitoring stack that you already run. kube-prometheus-stack picks up only objects with
+# the label `release: <its release>`.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where you publish docs/runbook.md.
+  runbookUrl: docs/runbook.md
+# Every run shares the dashboards, so enable this in one release only.
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# The short-lived pods behind scaling, `helm test` and fetching results.
+tools:
+  resources:
+    requests: {cpu: 10m}
+    limits: {cpu: 1, memory: 256Mi}

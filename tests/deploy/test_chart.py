@@ -1,0 +1,213 @@
+"""What the chart renders, and what an API server makes of it. Nothing here starts a pod."""
+
+import json
+
+import pytest
+import yaml
+
+from rlfleet.core.settings import Settings
+from tests.deploy.tools import CHART, ROOT, restricted_namespace, run
+
+pytestmark = pytest.mark.deploy
+
+EXAMPLES = sorted((ROOT / "deploy/values").iterdir())
+SWITCHES = ("evaluator", "tls", "prometheus", "grafana", "podMonitor", "prometheusRule")
+EVERYTHING = {key: {"enabled": True} for key in (*SWITCHES, "dashboards")}
+ROLES = ("actor", "evaluator", "learner", "parameter-server", "replay")
+
+
+def template(values, release="demo", namespace="default", check=True):
+    command = ("helm", "template", release, CHART, "--namespace", namespace, "--values", "-")
+    return run(*command, stdin=json.dumps(values), check=check)
+
+
+def render(values, **options):
+    return [item for item in yaml.safe_load_all(template(values, **options).stdout) if item]
+
+
+def component(item):
+    return item["metadata"]["labels"]["app.kubernetes.io/component"]
+
+
+def find(items, kind, name):
+    [item] = [item for item in items if item["kind"] == kind and component(item) == name]
+    return item
+
+
+def pods(items):
+    workloads = [i for i in items if i["kind"] in ("Deployment", "StatefulSet", "Job", "Pod")]
+    return {component(item): item["spec"].get("template", item) for item in workloads}
+
+
+def container(items, name):
+    return pods(items)[name]["spec"]["containers"][0]
+
+
+def settings(items):
+    return json.loads(find(items, "ConfigMap", "config")["data"]["config.json"])
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_examples_lint_and_hold_valid_settings(example):
+    run("helm", "lint", "--strict", CHART, "--values", example)
+    assert Settings.model_validate(settings(render(yaml.safe_load(example.read_text()))))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [EVERYTHING | {"learner": {"gpus": 1}}, *(yaml.safe_load(e.read_text()) for e in EXAMPLES)],
+    ids=["everything", *(example.stem for example in EXAMPLES)],
+)
+def test_a_restricted_namespace_accepts_every_object(values):
+    with restricted_namespace() as namespace:
+        # The longest name that Helm allows.
+        items = render(values, release="r" * 53, namespace=namespace)
+        built_in = [item for item in items if "coreos" not in item["apiVersion"]]
+        command = ("kubectl", "create", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+        result = run(*command, stdin=yaml.safe_dump_all(built_in))
+    assert result.stdout.count("created") == len(built_in)
+
+
+def test_every_container_is_bounded_and_every_lasting_one_is_probed():
+    items = render(EVERYTHING)
+    for name, pod in pods(items).items():
+        [only] = pod["spec"]["containers"]
+        assert only["securityContext"]["readOnlyRootFilesystem"]
+        for kind in ("requests", "limits"):
+            assert {"cpu", "memory"} <= only["resources"][kind].keys()
+        if name not in ("scale", "test"):
+            assert {"startupProbe", "livenessProbe", "readinessProbe"} <= only.keys()
+        assert pod["spec"]["automountServiceAccountToken"] == (name in ("scale", "prometheus"))
+
+
+def test_only_the_learner_gets_the_gpu():
+    items = render({"learner": {"gpus": 1}})
+    assert container(items, "learner")["image"] == "rlfleet:dev-cuda"
+    assert container(items, "learner")["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert pods(items)["learner"]["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+    assert settings(items)["learner"]["device"] == "cuda"
+    assert "nvidia" not in str(pods(items)["actor"])
+    assert "nvidia" not in template({}).stdout
+
+
+def test_a_services_own_options_add_to_the_shared_ones():
+    avoid = {"topologyKey": "zone", "labelSelector": {}}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    items = render(
+        {
+            "imagePullSecrets": [{"name": "pull"}],
+            "pods": {"nodeSelector": {"a": "1", "b": "1"}, "extraEnv": [{"name": "A"}]},
+            "learner": {
+                "nodeSelector": {"b": "2"},
+                "extraEnv": [{"name": "B"}],
+                "extraVolumes": [{"name": "own", "emptyDir": {}}],
+                "extraVolumeMounts": [{"name": "own", "mountPath": "/work"}],
+                "affinity": {"podAntiAffinity": {required: [avoid]}},
+                "securityContext": {"readOnlyRootFilesystem": False},
+            },
+        }
+    )
+    learner, own = pods(items)["learner"]["spec"], container(items, "learner")
+    assert learner["nodeSelector"] == {"a": "1", "b": "2"}
+    assert pods(items)["replay"]["spec"]["nodeSelector"] == {"a": "1", "b": "1"}
+    assert [variable["name"] for variable in own["env"][-2:]] == ["A", "B"]
+    assert learner["volumes"][-1]["name"] == own["volumeMounts"][-1]["name"] == "own"
+    assert learner["affinity"]["podAntiAffinity"][required][1:] == [avoid]
+    assert own["securityContext"]["readOnlyRootFilesystem"] is False
+    assert all(pod["spec"]["imagePullSecrets"] for pod in pods(items).values())
+
+
+@pytest.mark.parametrize(
+    ("change", "rolled"),
+    [
+        ({"actor": {"replicas": 0}}, set()),
+        ({"config": {"run": {"steps": 5}}}, set(ROLES)),
+        ({"actor": {"resources": {"limits": {"memory": "1Gi"}}}}, {"actor"}),
+    ],
+)
+def test_which_pods_a_change_rolls(change, rolled):
+    before, after = pods(render(EVERYTHING)), pods(render(EVERYTHING | change))
+    assert {name for name in before if before[name] != after[name]} - {"scale"} == rolled
+
+
+@pytest.mark.parametrize("replicas", [0, 3, None])
+def test_replicas(replicas):
+    items = render({"actor": {"replicas": replicas}})
+    assert find(items, "Deployment", "actor")["spec"].get("replicas") == replicas
+
+
+def test_numbers_arrive_as_written():
+    config = {"agent": {"learning_rate": 0.00001}, "run": {"steps": 10_000_000}}
+    items = render({"config": config, "image": {"tag": 1234567}})
+    assert settings(items)["agent"]["learning_rate"] == 0.00001
+    assert repr(settings(items)["run"]["steps"]) == "10000000"
+    assert container(items, "actor")["image"] == "rlfleet:1234567-cpu"
+
+
+def test_existing_secrets_and_an_external_redis_replace_the_charts_own():
+    items = render(
+        {
+            "auth": {"existingSecret": "my-auth"},
+            "tls": {"enabled": True, "existingSecret": "my-tls"},
+            "redis": {"enabled": False},
+            "externalRedis": {"url": "redis://user@cache:6379/1", "existingSecret": "my-redis"},
+        }
+    )
+    assert not [item for item in items if item["kind"] == "Secret" or component(item) == "redis"]
+    volumes = pods(items)["replay"]["spec"]["volumes"]
+    secrets = {volume["secret"]["secretName"] for volume in volumes if "secret" in volume}
+    assert secrets == {"my-auth", "my-tls", "my-redis"}
+    url = {"name": "RLFLEET_REDIS_URL", "value": "redis://user@cache:6379/1"}
+    assert url in container(items, "replay")["env"]
+
+
+def test_redis_without_persistence_has_no_claim():
+    items = render({"redis": {"persistence": False}})
+    claims = {component(item) for item in items if item["kind"] == "PersistentVolumeClaim"}
+    assert claims == {"learner", "parameter-server"}
+    assert {"name": "REDIS_PERSISTENCE", "value": "false"} in container(items, "redis")["env"]
+
+
+def test_other_namespaces_may_read_metrics_and_nothing_else():
+    policies = [item for item in render(EVERYTHING) if item["kind"] == "NetworkPolicy"]
+    rules = [rule for policy in policies for rule in policy["spec"]["ingress"]]
+    peers = {rule["ports"][0]["port"]: rule["from"] for rule in rules}
+    assert peers.keys() == {3000, 6379, 8080, 9090, 50051}
+    assert peers[8080].pop() == {"namespaceSelector": {}}
+    for [peer] in peers.values():
+        assert peer["podSelector"]["matchLabels"]["app.kubernetes.io/instance"] == "demo"
+    assert peers[6379][0]["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == "replay"
+
+
+def test_an_existing_stack_gets_rules_for_this_run_and_whole_dashboards(tmp_path):
+    items = render(EVERYTHING | {"runName": "first"}, namespace="team")
+    rules = find(items, "PrometheusRule", "alerts")["spec"]
+    for rule in rules["groups"][0]["rules"]:
+        assert 'namespace="team", run="first"' in rule["expr"]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+    boards = [i for i in items if i["metadata"]["labels"].get("grafana_dashboard") == "1"]
+    sent = [json.loads(text) for board in boards for text in board["data"].values()]
+    files = sorted((CHART / "files/dashboards").iterdir())
+    assert sent == [json.loads(path.read_text()) for path in files]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"actor": {"replica": 3}}, "replica"),
+        ({"actor": {"replicas": -1}}, "replicas"),
+        ({"config": {"agnet": {}}}, "agnet"),
+        ({"runName": "../other"}, "runName"),
+        ({"redis": {"resources": {"limits": {"memory": None}}}}, "memory"),
+        ({"redis": {"enabled": False}}, "externalRedis.url"),
+        ({"externalRedis": {"url": "redis://cache"}}, "redis.enabled=false"),
+        ({"redis": {"enabled": False}, "externalRedis": {"url": "redis://:pw@cache"}}, "url"),
+        ({"grafana": {"enabled": True}}, "prometheus.enabled"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    result = template(values, check=False)
+    assert result.returncode != 0
+    assert named in result.stderr

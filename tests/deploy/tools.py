@@ -1,0 +1,64 @@
+"""Running docker, helm and kubectl, and waiting for what they start."""
+
+import os
+import subprocess
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm" / "rlfleet"
+
+
+def run(*command, check=True, env=None, stdin=None, timeout=600):
+    """Run a command in the repository's root. A failure shows all that it printed."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        cwd=ROOT,
+        env=os.environ | (env or {}),
+        input=stdin or "",
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    if check and result.returncode:
+        raise CommandError(f"{' '.join(result.args)}\n{result.stdout}{result.stderr}")
+    return result
+
+
+class CommandError(Exception):
+    pass
+
+
+def wait_for(what, condition, seconds=90):
+    """The first true value of `condition`. Errors count as "not yet", as services come and go."""
+    start, last = time.monotonic(), None
+    while time.monotonic() - start < seconds:
+        try:
+            if last := condition():
+                print(f"{time.monotonic() - start:5.1f} s  {what}")
+                return last
+        except (CommandError, OSError) as error:
+            last = error
+        time.sleep(0.5)
+    raise AssertionError(f"Waited {seconds} s in vain for: {what}. Last result: {last}")
+
+
+def unique_name():
+    return f"rlfleet-test-{uuid.uuid4().hex[:6]}"
+
+
+@contextmanager
+def restricted_namespace():
+    """A new namespace that turns away any pod below the restricted Pod Security level."""
+    name = unique_name()
+    run("kubectl", "create", "namespace", name)
+    try:
+        levels = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
+        run("kubectl", "label", "namespace", name, *levels)
+        account = ("kubectl", "--namespace", name, "get", "serviceaccount", "default")
+        wait_for("the namespace is usable", lambda: run(*account))
+        yield name
+    finally:
+        run("kubectl", "delete", "namespace", name, "--wait=false")
