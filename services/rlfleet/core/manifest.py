@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -48,11 +47,11 @@ class Manifest(Spec):
             cause = str(error).splitlines()[0]
             raise Refusal(f"{source} is not a valid manifest ({cause}).") from None
 
-    @cached_property
+    @property
     def as_json(self) -> str:
         return self.model_dump_json(indent=2)
 
-    @cached_property
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.as_json.encode()).hexdigest()
 

@@ -93,6 +93,20 @@ class RunFolder:
     def save_status(self, status: RunStatus) -> None:
         write_atomically(self.status, status.model_dump_json(indent=2))
 
+    def is_in_use(self) -> bool:
+        """Whether a launcher or a learner is at work here."""
+        for holder in ("trainer", "learner"):
+            path = self.internal / f"{holder}.lock"
+            try:
+                if path.exists():
+                    with filelock.FileLock(path, timeout=0):
+                        pass
+            except filelock.Timeout:
+                return True
+            except OSError:
+                continue
+        return False
+
     @contextmanager
     def locked(self, holder: str, *, patience_seconds: float) -> Iterator[None]:
         """Keeps out a second `holder`. The system frees the lock when its process dies."""

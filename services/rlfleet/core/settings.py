@@ -83,6 +83,9 @@ class ReplaySettings(Section):
 class LearnerSettings(Section):
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU with the most free memory, if any."""
+    precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    """Of the layers in a forward pass. Weights, outputs and losses stay float32. `auto` takes
+    bfloat16 on a CPU that has instructions for it."""
     ranks: PositiveCount = 1
     """Learner processes. Only 1 is supported."""
     micro_batch_rows: PositiveCount | None = None

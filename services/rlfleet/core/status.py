@@ -1,8 +1,10 @@
 """A run's state and figures: what `rlfleet status --json` prints."""
 
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 from pydantic import BaseModel
+
+from rlfleet.core.manifest import Manifest
 
 STATUS_FORMAT = 1
 
@@ -57,6 +59,16 @@ class RunStatus(Progress):
     advice: str | None = None
     replay: ReplayStatus = ReplayStatus()
     services: list[ServiceStatus] = []
+
+    @classmethod
+    def before_start(cls, manifest: Manifest) -> Self:
+        settings = manifest.settings
+        return cls(
+            run_id=manifest.run_id,
+            agent=settings.agent_name,
+            env=settings.env.name,
+            target_steps=settings.run.steps,
+        )
 
     def of_role(self, role: Role) -> list[ServiceStatus]:
         return [service for service in self.services if service.role == role]

@@ -1,10 +1,10 @@
 """How an agent's experience is laid out, cut into windows and drawn."""
 
 import math
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from rlfleet.core.spaces import EnvSpec, Spec
 
@@ -57,7 +57,7 @@ class DataSpec(Spec):
 
     window: Window
     chunk_length: int
-    extras: dict[str, Column] = {}
+    extras: dict[str, Column] = Field(default_factory=dict)
     """Columns that the policy fills, beside those of the environment."""
     batch_size: int
     replay_ratio: float
@@ -88,7 +88,7 @@ class TableSpec(DataSpec):
         length = max(1, min(data.chunk_length, max_chunk_bytes // row_bytes))
         return cls(**(dict(data) | {"chunk_length": length, "columns": columns}))
 
-    @cached_property
+    @property
     def chunk_dtype(self) -> np.dtype[np.void]:
         """One chunk before compression: each column whole, one after another."""
         return np.dtype(

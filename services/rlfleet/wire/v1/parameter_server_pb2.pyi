@@ -297,6 +297,7 @@ class HeartbeatResponse(_message.Message):
     REPLAY_ADDRESS_FIELD_NUMBER: _builtins.int
     LATEST_FIELD_NUMBER: _builtins.int
     BEST_SCORE_FIELD_NUMBER: _builtins.int
+    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     manifest_json: _builtins.str
     """Empty if there is none yet, or if the member holds it already."""
@@ -307,6 +308,7 @@ class HeartbeatResponse(_message.Message):
     replay_address: _builtins.str
     """"host:port", or ":port" on the parameter server's own host. Empty while there is none."""
     best_score: _builtins.float
+    manifest_digest: _builtins.str
     @_builtins.property
     def latest(self) -> Global___Version: ...
     def __init__(
@@ -320,10 +322,11 @@ class HeartbeatResponse(_message.Message):
         replay_address: _builtins.str = ...,
         latest: Global___Version | None = ...,
         best_score: _builtins.float | None = ...,
+        manifest_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_best_score", b"_best_score", "best_score", b"best_score", "latest", b"latest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_score", b"_best_score", "best_score", b"best_score", "fleet_size", b"fleet_size", "latest", b"latest", "manifest_json", b"manifest_json", "replay_address", b"replay_address", "restarts", b"restarts", "slot", b"slot", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_score", b"_best_score", "best_score", b"best_score", "fleet_size", b"fleet_size", "latest", b"latest", "manifest_digest", b"manifest_digest", "manifest_json", b"manifest_json", "replay_address", b"replay_address", "restarts", b"restarts", "slot", b"slot", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_score: _TypeAlias = _typing.Literal["best_score"]  # noqa: Y015
     _WhichOneofArgType__best_score: _TypeAlias = _typing.Literal["_best_score", b"_best_score"]  # noqa: Y015

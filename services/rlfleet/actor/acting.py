@@ -1,0 +1,143 @@
+"""The actor's loop for one run."""
+
+import logging
+import time
+import zlib
+from contextlib import ExitStack, closing
+
+import numpy as np
+import torch
+
+from rlfleet.actor.episodes import EpisodeReturns
+from rlfleet.actor.metrics import ActorMetrics
+from rlfleet.actor.sender import Sender
+from rlfleet.actor.weights import WeightFollower
+from rlfleet.actor.writer import SealedBlock, Writer
+from rlfleet.agents.base import Situation
+from rlfleet.agents.registry import agent_of
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest, Version
+from rlfleet.envs.base import VectorEnv
+from rlfleet.envs.factory import make_envs
+from rlfleet.rl.exploration import ladder_rungs
+from rlfleet.runtime.member import Member
+from rlfleet.runtime.watchdog import DEFAULT_PATIENCE_SECONDS
+
+log = logging.getLogger(__name__)
+
+# One batch of inference is small, and more threads than this only wait for one another.
+_MAX_TORCH_THREADS = 4
+
+
+def use_threads(threads: int) -> None:
+    torch.set_num_threads(min(threads, _MAX_TORCH_THREADS))
+
+
+def seeded_rng(member: Member, manifest: Manifest, version: Version) -> np.random.Generator:
+    """Differs for every start of every actor, and follows from the run's seed."""
+    name = zlib.crc32(member.service.options.name.encode())
+    return np.random.default_rng([manifest.settings.run.seed, name, member.view.restarts, *version])
+
+
+def open_envs(member: Member, manifest: Manifest, count: int, seed: int) -> VectorEnv:
+    settings, service = manifest.settings.env, member.service
+    patience = max(settings.timeout_seconds, DEFAULT_PATIENCE_SECONDS)
+    service.pulse.expect(patience, lambda: f"the start of the environment {settings.name}")
+    envs = make_envs(
+        settings, count=count, seed=seed, threads=service.options.threads, on_progress=member.tick
+    )
+    if envs.spec != manifest.env:
+        raise Refusal(
+            f"Here, {settings.name} has other spaces than the learner found. Install the same "
+            f"version of it on both.\n  here: {envs.spec}\n  learner: {manifest.env}"
+        )
+    service.pulse.expect(patience, envs.whereabouts)
+    return envs
+
+
+class Actor:
+    def __init__(self, member: Member, manifest: Manifest, metrics: ActorMetrics) -> None:
+        self._member, self._manifest, self._metrics = member, manifest, metrics
+        self._figures = member.service.figures
+        self._figures.setdefault("env_steps", 0)
+        self._episodes = self._faults = 0
+        self._returns: list[float] = []
+
+    def run(self) -> None:
+        """Until the member's tick ends it."""
+        member, manifest = self._member, self._manifest
+        use_threads(member.service.options.threads)
+        agent = agent_of(manifest)
+        network = agent.network().eval().requires_grad_(False)
+        with ExitStack() as stack:
+            self._weights = stack.enter_context(
+                closing(WeightFollower(member, manifest.run_id, network))
+            )
+            self._weights.wait_for_newer()
+            self._metrics.weights_age.set_function(
+                lambda: time.monotonic() - self._weights.loaded_at
+            )
+            rng = seeded_rng(member, manifest, self._weights.version)
+            self._policy = agent.policy(network, rng)
+            count, seed = manifest.settings.actor.envs, int(rng.integers(2**31))
+            self._envs = stack.enter_context(closing(open_envs(member, manifest, count, seed)))
+            self._sender = stack.enter_context(
+                closing(Sender(member, manifest, self._count_stored))
+            )
+            with torch.inference_mode():
+                self._act_forever()
+
+    def _act_forever(self) -> None:
+        envs, policy, weights, settings = (
+            self._envs,
+            self._policy,
+            self._weights,
+            self._manifest.settings,
+        )
+        writer = Writer(self._manifest.table, envs.count, policy.first_priorities)
+        returns = EpisodeReturns(envs.count)
+        state, step = policy.initial_state(envs.count), envs.reset()
+        self._member.service.pulse.expect(settings.env.timeout_seconds, envs.whereabouts)
+        situation, steps_on_weights = self._situation(), 0
+        log.info("Acting in %d environments of %s.", envs.count, settings.env.name)
+        while True:
+            self._member.tick()
+            if weights.load_if_arrived():
+                situation, steps_on_weights = self._situation(), 0
+            steps_on_weights += 1
+            if steps_on_weights >= settings.actor.weights_period:
+                weights.ask()
+
+            for env, episode_return in returns.add(step):
+                self._episodes += 1
+                if policy.end_episode(env, episode_return, situation):
+                    self._returns.append(episode_return)
+            decision = policy.act(step, state, situation)
+            if block := writer.append(step, decision.actions, decision.extras):
+                self._send(block)
+                situation = self._situation()
+            state, step = decision.state, envs.step(decision.actions)
+
+    def _send(self, block: SealedBlock) -> None:
+        self._metrics.episodes.inc(self._episodes)
+        self._metrics.faults.inc(self._envs.faults - self._faults)
+        self._sender.send(block, self._episodes, self._returns)
+        self._episodes, self._returns, self._faults = 0, [], self._envs.faults
+
+    def _situation(self) -> Situation:
+        view, version = self._member.view, self._weights.version
+        rungs = ladder_rungs(slot=view.slot, fleet_size=view.fleet_size, envs=self._envs.count)
+        situation = Situation(rungs, version.update)
+        self._metrics.weights_lag.set(max(0, view.latest.update - version.update))
+        self._figures.update(
+            self._policy.figures(situation),
+            slot=view.slot,
+            fleet_size=view.fleet_size,
+            env_faults=self._envs.faults,
+            weights_update=version.update,
+        )
+        return situation
+
+    def _count_stored(self, steps: int) -> None:
+        self._metrics.steps.inc(steps)
+        self._figures["env_steps"] += steps

@@ -1,0 +1,23 @@
+"""Agents are plug-ins. This is what one is made of."""
+
+from rlfleet.agents.base import Agent, AgentSettings, Decision, Loss, Objective, Policy, Situation
+from rlfleet.agents.batch import Batch, Reducer
+from rlfleet.core.spaces import EnvSpec, Step
+from rlfleet.core.table import Column, DataSpec, Window
+
+__all__ = [
+    "Agent",
+    "AgentSettings",
+    "Batch",
+    "Column",
+    "DataSpec",
+    "Decision",
+    "EnvSpec",
+    "Loss",
+    "Objective",
+    "Policy",
+    "Reducer",
+    "Situation",
+    "Step",
+    "Window",
+]

@@ -1,0 +1,148 @@
+"""The contract between an agent and the services."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlfleet.agents.batch import Batch, Reducer
+from rlfleet.core.settings import Preset, Section
+from rlfleet.core.spaces import Array, EnvKind, EnvSpec, Step
+from rlfleet.core.table import DataSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+
+class AgentSettings(Section):
+    """Put all that decides the shape of the weights in a section named `network`: a run refuses
+    to resume when that differs."""
+
+    name: str
+
+
+SettingsT = TypeVar("SettingsT", bound=AgentSettings)
+NetworkT = TypeVar("NetworkT", bound="nn.Module")
+StateT = TypeVar("StateT")
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Where a policy stands in the run."""
+
+    rungs: NDArray[np.float64]
+    """Each environment's place on the fleet's exploration ladder, from 0 (explores most) to 1."""
+    updates: int
+    """Updates behind the weights in use. Zero during the warm-up."""
+    evaluating: bool = False
+
+
+@dataclass(frozen=True)
+class Decision(Generic[StateT]):
+    actions: Array
+    extras: Mapping[str, Array]
+    """One entry for each extra column of the data spec."""
+    state: StateT
+
+
+class Policy(ABC, Generic[StateT]):
+    """Acts for a vector of environments. It is always called without gradients."""
+
+    @abstractmethod
+    def initial_state(self, envs: int) -> StateT: ...
+
+    @abstractmethod
+    def act(self, step: Step, state: StateT, situation: Situation) -> Decision[StateT]:
+        """Must forget the state of each environment whose step is `first`."""
+
+    def first_priorities(self, windows: Mapping[str, Array]) -> Array:
+        """One priority for each new item.
+
+        `windows` holds `valid` and every column but observations and recurrent state, from the
+        anchor on, as [rows, items, ...].
+        """
+        return np.ones(windows["valid"].shape[1], np.float32)
+
+    def end_episode(self, env: int, episode_return: float, situation: Situation) -> bool:
+        """Returns whether the episode measures the policy, rather than its exploration."""
+        return True
+
+    def figures(self, situation: Situation) -> dict[str, float]:
+        """A few numbers to show in the actor's status."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Each tensor has one entry for each item, and no entry depends on another item."""
+
+    items: Tensor
+    """The learner minimises their mean over the minibatch."""
+    priorities: Tensor | None = None
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Objective(ABC):
+    """Turns batches into gradients. The learner splits, clips, steps and saves."""
+
+    modules: Mapping[str, nn.Module]
+    """Everything to checkpoint, with the network that actors use under `network`."""
+    optimizers: Mapping[str, Optimizer]
+    max_gradient_norm: float = float("inf")
+
+    def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
+        """Without gradients, add whatever needs the whole batch.
+
+        It is called again if memory runs out, so change lasting state last, and in place.
+        """
+        return batch
+
+    def minibatches(self, batch: Batch) -> Iterable[Batch]:
+        """Each takes one optimiser step."""
+        return (batch,)
+
+    @abstractmethod
+    def loss(self, part: Batch) -> Loss:
+        """For any slice of a minibatch."""
+
+    def after_step(self, updates: int) -> None:  # noqa: B027 (optional)
+        """Called once an update is applied. `updates` counts it."""
+
+    def should_publish(self, updates: int) -> bool:
+        return True
+
+
+class Agent(ABC, Generic[SettingsT, NetworkT]):
+    """An algorithm, bound to its settings and to one environment."""
+
+    summary: ClassVar[str]
+    settings_model: ClassVar[type[AgentSettings]]
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete",)
+
+    def __init__(self, settings: SettingsT, env: EnvSpec) -> None:
+        self.settings = settings
+        self.env = env
+
+    @classmethod
+    def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
+        """Values for any section of the settings, laid over the defaults."""
+        return {}
+
+    @abstractmethod
+    def data_spec(self) -> DataSpec: ...
+
+    @abstractmethod
+    def network(self) -> NetworkT: ...
+
+    @abstractmethod
+    def policy(self, network: NetworkT, rng: np.random.Generator) -> Policy[Any]: ...
+
+    @abstractmethod
+    def objective(self, network: NetworkT) -> Objective:
+        """`network` is already on the learner's device."""

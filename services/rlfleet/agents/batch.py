@@ -1,0 +1,58 @@
+"""What an objective learns from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from rlfleet.core.table import OBSERVATION
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows of experience, laid out as the agent's `Window` says. Padding is zeros."""
+
+    steps: dict[str, Tensor]
+    """[rows of the window, items, ...]: the table's columns, and `valid`, false for padding."""
+    items: dict[str, Tensor]
+    """[items, ...]: columns kept at the window's start, and `probability` of being drawn."""
+
+    def __len__(self) -> int:
+        return self.steps["valid"].shape[1]
+
+    def __getitem__(self, items: slice) -> Batch:
+        return Batch(
+            {name: column[:, items] for name, column in self.steps.items()},
+            {name: column[items] for name, column in self.items.items()},
+        )
+
+    @property
+    def observations(self) -> dict[str, Tensor]:
+        return {
+            name.removeprefix(OBSERVATION): column
+            for name, column in self.steps.items()
+            if name.startswith(OBSERVATION)
+        }
+
+    def with_items(self, **columns: Tensor) -> Batch:
+        return replace(self, items=self.items | columns)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        return Batch(
+            {name: change(column) for name, column in self.steps.items()},
+            {name: change(column) for name, column in self.items.items()},
+        )
+
+
+class Reducer:
+    """Combines a statistic over all learner ranks. With one rank there is nothing to combine."""
+
+    def sum(self, value: Tensor) -> Tensor:
+        return value
+
+    def min(self, value: Tensor) -> Tensor:
+        return value

@@ -1,0 +1,33 @@
+"""Finding an agent by name."""
+
+import inspect
+from typing import Any
+
+from rlfleet.agents.base import Agent
+from rlfleet.agents.r2d2 import R2D2
+from rlfleet.core.errors import Refusal, did_you_mean
+from rlfleet.core.importing import load_attribute
+from rlfleet.core.manifest import Manifest
+
+AnyAgent = Agent[Any, Any]
+
+BUILT_IN: dict[str, type[AnyAgent]] = {"r2d2": R2D2}
+
+
+def find_agent(name: str) -> type[AnyAgent]:
+    if ":" in name:
+        agent = load_attribute(name)
+        if not (inspect.isclass(agent) and issubclass(agent, Agent)):
+            raise Refusal(f"{name} is not an agent. Name a subclass of rlfleet.agents.Agent.")
+        return agent
+    if name not in BUILT_IN:
+        raise Refusal(
+            f"There is no agent named {name}.{did_you_mean(name, BUILT_IN)} "
+            "`rlfleet agents` lists them."
+        )
+    return BUILT_IN[name]
+
+
+def agent_of(manifest: Manifest) -> AnyAgent:
+    agent = find_agent(manifest.settings.agent_name)
+    return agent(agent.settings_model.model_validate(manifest.settings.agent), manifest.env)

@@ -1,0 +1,126 @@
+"""A run's status, for people: a live panel on a terminal, and plain lines in a pipe."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rlfleet.core.status import ENDED_STATES, RunStatus, ServiceStatus
+from rlfleet.core.units import format_count, format_duration, format_size
+
+_LINE_SECONDS = 10
+_MAX_ROWS = 12
+# Shorter waits are the ordinary give and take of the rate limiter.
+_NOTABLE_WAIT_SECONDS = 1.0
+
+
+def summary(status: RunStatus, seconds_allowed: float | None = None) -> str:
+    steps = format_count(status.env_steps)
+    if status.target_steps:
+        steps += f" of {format_count(status.target_steps)}"
+    parts = [
+        format_duration(status.seconds),
+        f"{steps} steps",
+        f"{status.steps_per_second:,.0f} steps/s",
+        f"{format_count(status.updates)} updates",
+        "no return yet" if status.mean_return is None else f"return {status.mean_return:.1f}",
+    ]
+    if status.state not in ENDED_STATES:
+        parts.append(f"memory {format_size(sum(s.memory_bytes for s in status.services))}")
+        if (left := _seconds_left(status, seconds_allowed)) is not None:
+            parts.append(f"{format_duration(left)} left")
+    return " | ".join(parts)
+
+
+def render_status(status: RunStatus, seconds_allowed: float | None = None) -> RenderableType:
+    """Names and reasons come from users, so everything is Text, never markup."""
+    title = f"{status.agent} on {status.env}" if status.agent else "A run with no learner yet"
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("service", "memory", "peak", "CPU", "restarts", "waiting for"):
+        table.add_column(heading, justify="right" if heading[0] in "mpCr" else "left")
+    for service in status.services[:_MAX_ROWS]:
+        cells = (
+            _label(service),
+            format_size(service.memory_bytes),
+            format_size(service.peak_memory_bytes),
+            format_duration(service.cpu_seconds),
+            str(service.restarts),
+            _wait(service) if status.state not in ENDED_STATES else "",
+        )
+        table.add_row(*map(Text, cells))
+    if len(status.services) > _MAX_ROWS:
+        table.add_row(f"and {len(status.services) - _MAX_ROWS} more")
+    replay = status.replay
+    notes = [
+        f"Replay holds {format_count(replay.steps)} steps in {format_size(replay.bytes)}.",
+        status.advice,
+        status.reason,
+    ]
+    return Group(
+        Text(f"{title}: {status.state}", style="bold"),
+        ProgressBar(status.target_steps or 1, status.env_steps, width=60),
+        Text(),
+        Text(summary(status, seconds_allowed)),
+        table,
+        Text(" ".join(note for note in notes if note)),
+    )
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False)
+        self._errors = Console(stderr=True, highlight=False)
+        self._live: Live | None = None
+        self._next_line_at = time.monotonic() + _LINE_SECONDS / 2
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, auto_refresh=False, transient=True) as self._live:
+            yield
+        self._live = None
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        console = self._console if self._live else self._errors
+        console.print(Text(text, style="yellow"), soft_wrap=True)
+
+    def show(self, status: RunStatus, seconds_allowed: float | None) -> None:
+        if self._live is not None:
+            self._live.update(render_status(status, seconds_allowed), refresh=True)
+        elif time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _LINE_SECONDS
+            waits = [
+                f"{_label(service)} waits for {_wait(service)}"
+                for service in status.services
+                if service.waiting_seconds >= _NOTABLE_WAIT_SECONDS
+            ]
+            usual = [f"bottleneck: {status.bottleneck}"] if status.bottleneck else []
+            self.say(" | ".join([summary(status, seconds_allowed), *(waits[:3] or usual)]))
+
+
+def _seconds_left(status: RunStatus, seconds_allowed: float | None) -> float | None:
+    limits = [] if seconds_allowed is None else [seconds_allowed]
+    if status.target_steps and status.steps_per_second:
+        limits.append((status.target_steps - status.env_steps) / status.steps_per_second)
+    return max(0.0, min(limits)) if limits else None
+
+
+def _label(service: ServiceStatus) -> str:
+    return service.name if service.role in service.name else f"{service.role} {service.name}"
+
+
+def _wait(service: ServiceStatus) -> str:
+    if service.waiting_seconds >= _NOTABLE_WAIT_SECONDS:
+        return f"{service.waiting_detail}, {service.waiting_seconds:.0f} s"
+    name, share = max(service.wait_shares.items(), key=lambda pair: pair[1], default=("", 0.0))
+    return f"{name.replace('_', ' ')}, {share:.0%} of the time" if share >= 0.01 else ""

@@ -1,0 +1,155 @@
+"""The commands and their options. Each imports its work on use, so that --help is quick."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from rlfleet import __version__
+from rlfleet.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_REFUSED, Refusal, RunFailure
+
+CommandT = TypeVar("CommandT", bound=Callable[..., Any])
+
+ERROR_MARK = "rlfleet: "
+
+_ROLES = ["actor", "evaluator", "replay", "learner", "parameter-server"]
+_PATH = click.Path(path_type=Path)
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+
+def _run_options(command: CommandT) -> CommandT:
+    options = [
+        click.argument("agent", required=False),
+        click.argument("env", required=False),
+        click.option("--config", type=_PATH, metavar="FILE", help="A YAML file of settings."),
+        click.option(
+            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="One setting."
+        ),
+        click.option("--preset", metavar="fast|paper", help="The settings to start from."),
+        click.option("--actors", metavar="N", help="Actor processes."),
+        click.option("--steps", metavar="N", help="The run's total of agent steps, such as 10M."),
+        click.option("--memory", metavar="SIZE", help="The budget of all services, such as 8Gi."),
+        click.option("--seed", metavar="N", help="Seeds network, environments and sampling."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="rlfleet", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Distributed reinforcement learning. Start with: rlfleet train r2d2 pong"""
+
+
+@cli.command()
+@_run_options
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, 10**7, min_open=True),
+    metavar="M",
+    help="Save and stop after this long.",
+)
+@click.option("--run-dir", type=_PATH, metavar="DIR", help="The run's folder. Resumes a run in it.")
+def train(minutes: float | None, run_dir: Path | None, **options: Any) -> int:
+    """Train AGENT on ENV, with every service on this machine."""
+    from rlfleet.cli.choices import gather_choices
+    from rlfleet.cli.train import train_locally
+
+    return train_locally(gather_choices(**options), run_dir=run_dir, minutes=minutes)
+
+
+@cli.command()
+@_run_options
+def config(**options: Any) -> None:
+    """Print the resolved settings as YAML."""
+    from rlfleet.cli.choices import gather_choices
+    from rlfleet.cli.output import only_our_output
+    from rlfleet.config.resolve import resolve
+    from rlfleet.core.run_folder import settings_yaml
+
+    with only_our_output():
+        settings = resolve(gather_choices(**options)).manifest.settings
+    click.echo(settings_yaml(settings), nl=False)
+
+
+@cli.command()
+@click.argument("target", metavar="RUN_DIR|URL")
+@_JSON
+def status(target: str, as_json: bool) -> None:
+    """Show how a run is doing, or how it ended."""
+    from rlfleet.cli.status import show_status
+
+    show_status(target, as_json=as_json)
+
+
+@cli.command("eval")
+@click.argument("run_dir", type=_PATH)
+@click.option("--episodes", type=click.IntRange(1), default=10, show_default=True, metavar="N")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, metavar="N")
+@click.option(
+    "--max-steps",
+    type=click.IntRange(1),
+    default=27_000,
+    show_default=True,
+    metavar="N",
+    help="Cut an episode short here.",
+)
+@click.option("--best", is_flag=True, help="Take the evaluator's best weights, not the latest.")
+@_JSON
+def evaluate(run_dir: Path, **options: Any) -> None:
+    """Play episodes with a run's latest checkpoint."""
+    from rlfleet.cli.evaluate import evaluate_run
+
+    evaluate_run(run_dir, **options)
+
+
+@cli.command()
+@click.argument("role", type=click.Choice(_ROLES))
+@click.option("--config", type=_PATH, metavar="FILE", help="Settings. The learner needs them.")
+@click.option("--idle-when-done", is_flag=True, help="Stay up after the run has finished.")
+@click.option(
+    "--stop-exit-code",
+    type=click.IntRange(0, 255),
+    default=0,
+    metavar="N",
+    help="The exit code when stopped before the run's end.",
+)
+def serve(role: str, **options: Any) -> NoReturn:
+    """Run one service, as in a container. RLFLEET_* variables say where its peers are."""
+    from rlfleet.cli.serve import serve_role
+
+    code = _reporting_errors(lambda: serve_role(role, **options))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A normal exit would wait for every thread, an environment's included.
+    os._exit(code)
+
+
+@cli.command()
+def agents() -> None:
+    """List the built-in agents."""
+    from rlfleet.agents.registry import BUILT_IN
+
+    for name, agent in BUILT_IN.items():
+        click.echo(f"{name:10}{agent.summary} ({', '.join(agent.action_kinds)} actions)")
+
+
+def _reporting_errors(command: Callable[[], int | None]) -> int:
+    try:
+        return command() or 0
+    except (Refusal, RunFailure) as error:
+        click.echo(f"{ERROR_MARK}{error}", err=True)
+        return EXIT_REFUSED if isinstance(error, Refusal) else EXIT_FAILED
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return EXIT_INTERRUPTED
+
+
+def main() -> NoReturn:
+    sys.exit(_reporting_errors(lambda: cli(prog_name="rlfleet", standalone_mode=False)))

@@ -1,0 +1,39 @@
+"""`rlfleet serve`."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from rlfleet.runtime.stopping import StopRequest
+
+# By name, so that a service loads no other's libraries.
+_ENTRY_POINTS = {
+    "actor": ("rlfleet.actor.main", "run"),
+    "evaluator": ("rlfleet.actor.main", "run_evaluator"),
+    "replay": ("rlfleet.replay.main", "run"),
+    "learner": ("rlfleet.learner.main", "run"),
+    "parameter-server": ("rlfleet.parameter_server.main", "run"),
+}
+
+
+def serve_role(role: Any, *, config: Path | None, idle_when_done: bool, stop_exit_code: int) -> int:
+    # Before the slow imports: as process 1 of a container, it would ignore SIGTERM until then.
+    stop = StopRequest()
+    stop.on_signals()
+    # Left alone, NumPy starts a thread for every core of the host, and no service uses them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+    from rlfleet.runtime.logs import configure_logging
+    from rlfleet.runtime.options import ServiceOptions
+    from rlfleet.runtime.service import Service
+
+    options = ServiceOptions.from_environment(
+        role, config=config, idle_when_done=idle_when_done, stop_exit_code=stop_exit_code
+    )
+    if options.launched:
+        stop.on_closed_input()
+    configure_logging(options.role, options.name)
+    module, function = _ENTRY_POINTS[role]
+    return Service(options, stop).run(getattr(importlib.import_module(module), function))

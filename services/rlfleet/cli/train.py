@@ -1,0 +1,182 @@
+"""`rlfleet train`: one run, with every service a child process on this machine."""
+
+import itertools
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rlfleet.cli.display import Display, summary
+from rlfleet.cli.fleet import Fleet
+from rlfleet.cli.output import only_our_output
+from rlfleet.cli.status import FETCH_ERRORS, fetch_status
+from rlfleet.config.resolve import Resolved, resolve
+from rlfleet.config.resume import resolve_in_folder
+from rlfleet.core.errors import EXIT_INTERRUPTED, Refusal, RunFailure
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.run_folder import RunFolder
+from rlfleet.core.status import RunState, RunStatus
+from rlfleet.envs.atari_protocol import AtariProtocol
+from rlfleet.runtime.watchdog import STOP_PATIENCE_SECONDS
+
+_SUPERVISE_SECONDS = 0.1
+_STATUS_SECONDS = 0.5
+# Left of --minutes for saving and stopping.
+_STOPPING_SECONDS = 1.5
+
+
+def train_locally(
+    choices: Mapping[str, Any], *, run_dir: Path | None, minutes: float | None
+) -> int:
+    deadline = None if minutes is None else time.monotonic() + 60 * minutes - _STOPPING_SECONDS
+    with only_our_output():
+        resolved = resolve_in_folder(RunFolder(run_dir), choices) if run_dir else resolve(choices)
+    folder = RunFolder(run_dir or _new_folder(resolved.manifest))
+    with folder.locked("trainer", patience_seconds=1):
+        # The services of a launcher that was killed may still be saving.
+        for holder in ("learner", "replay"):
+            with folder.locked(holder, patience_seconds=STOP_PATIENCE_SECONDS):
+                pass
+        return _LocalRun(folder, resolved, deadline).run()
+
+
+class _Interrupts:
+    """The first asks for a clean stop, and the second for a quick one."""
+
+    def __init__(self) -> None:
+        self.signals: list[int] = []
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            # Under nohup, a closed terminal is meant to change nothing.
+            if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                signal.signal(number, lambda received, _: self.signals.append(received))
+
+
+class _LocalRun:
+    def __init__(self, folder: RunFolder, resolved: Resolved, deadline: float | None) -> None:
+        self._folder, self._manifest, self._deadline = folder, resolved.manifest, deadline
+        self._display = Display()
+        self._fleet = Fleet(
+            folder, self._manifest.settings, resolved.redis_password, self._display.warn
+        )
+        self._status = self._recorded_status()
+
+    def run(self) -> int:
+        target = self._manifest.settings.run.steps
+        if self._status.state == "finished" and self._status.env_steps >= target:
+            self._say_farewell()
+            return 0
+        self._announce()
+        self._folder.save_manifest(self._manifest)
+        self._status.target_steps = target
+        self._record("starting")
+
+        interrupts = _Interrupts()
+        try:
+            self._run_fleet(interrupts)
+        except (Refusal, RunFailure) as error:
+            self._record("failed", str(error))
+            raise
+        if self._status.state == "failed":
+            raise self._fleet.learner_refusal or RunFailure(self._status.reason)
+        self._record("finished" if self._status.state == "finished" else "stopped")
+        self._say_farewell()
+        return EXIT_INTERRUPTED if signal.SIGINT in interrupts.signals else 0
+
+    def _run_fleet(self, interrupts: _Interrupts) -> None:
+        try:
+            self._fleet.start()
+            with self._display.showing_progress():
+                self._watch(interrupts)
+        finally:
+            self._fleet.stop(is_impatient=lambda: len(interrupts.signals) > 1)
+            recorded = self._recorded_status()
+            # The record is the later word, unless the parameter server died before writing it.
+            if recorded.state != "starting":
+                self._status = recorded
+
+    def _watch(self, interrupts: _Interrupts) -> None:
+        fetched_at = 0.0
+        while not interrupts.signals:
+            now = time.monotonic()
+            left = None if self._deadline is None else self._deadline - now
+            if left is not None and left <= 0:
+                return
+            status = None
+            if (url := self._fleet.status_url) and now - fetched_at >= _STATUS_SECONDS:
+                fetched_at = now
+                with suppress(*FETCH_ERRORS):
+                    status = fetch_status(url)
+            if status is not None:
+                self._status = status
+                if status.state in ("finished", "failed"):
+                    return
+                self._display.show(status, left)
+            self._fleet.supervise(status)
+            time.sleep(_SUPERVISE_SECONDS)
+
+    def _recorded_status(self) -> RunStatus:
+        status = self._folder.load_status()
+        is_ours = status is not None and status.run_id == self._manifest.run_id
+        return status if status and is_ours else RunStatus.before_start(self._manifest)
+
+    def _record(self, state: RunState, reason: str | None = None) -> None:
+        self._status.state, self._status.reason, self._status.advice = state, reason, None
+        try:
+            self._folder.save_status(self._status)
+        except OSError as error:
+            self._display.warn(f"Cannot write {self._folder.status}: {error.strerror}.")
+
+    def _announce(self) -> None:
+        settings = self._manifest.settings
+        verb = "Resuming" if self._folder.manifest.exists() else "Training"
+        self._display.say(
+            f"{verb} {settings.agent_name} on {settings.env.name} with the {settings.run.preset} "
+            f"preset, in {self._folder.path}"
+        )
+        if self._manifest.env.kind == "atari":
+            protocol = AtariProtocol.model_validate(settings.env.kwargs)
+            self._display.say(f"Atari protocol: {protocol.describe()}.")
+
+    def _say_farewell(self) -> None:
+        status, program, path = self._status, _program(), shlex.quote(str(self._folder.path))
+        more = ""
+        if status.state == "finished":
+            done = max(self._manifest.settings.run.steps, round(status.env_steps, -3))
+            more = f" --steps {2 * done}"
+        self._display.say(f"{status.state.capitalize()}: {summary(status)}")
+        self._display.say(f"Evaluate it:  {program} eval {path}")
+        self._display.say(f"Continue it:  {program} train --run-dir {path}{more}")
+
+
+def _new_folder(manifest: Manifest) -> Path:
+    settings = manifest.settings
+    name = re.sub(r"[^\w.-]+", "-", f"{settings.agent_name}-{settings.env.name}")
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in itertools.count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+        except OSError as error:
+            raise Refusal(f"Cannot make {path}: {error.strerror}. Give --run-dir.") from None
+    return path
+
+
+def _program() -> str:
+    """A way to call rlfleet that works in the user's shell, where .venv may not be active."""
+    called = Path(sys.argv[0])
+    if called.name == "__main__.py":
+        return f"{shlex.quote(sys.executable)} -m rlfleet"
+    found = shutil.which("rlfleet")
+    is_on_path = found is not None and Path(found).resolve() == called.resolve()
+    return "rlfleet" if is_on_path else shlex.quote(sys.argv[0])

@@ -1,0 +1,56 @@
+"""Refusing settings under which a run could never make progress."""
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.units import format_size, size_setting
+from rlfleet.wire.limits import MAX_CHUNK_BYTES, MAX_INSERT_BYTES
+
+
+def steps_in_flight(manifest: Manifest) -> int:
+    """What replay must hold at once for every environment of a local run to complete a window."""
+    actor, table = manifest.settings.actor, manifest.table
+    return actor.count * actor.envs * (table.reach + 1) * table.chunk_length
+
+
+def check_feasible(manifest: Manifest) -> None:
+    settings, table = manifest.settings, manifest.table
+    replay = settings.replay
+    problems = []
+
+    smallest_replay = max(replay.min_steps, steps_in_flight(manifest))
+    if replay.max_steps < smallest_replay:
+        reason = (
+            f"its warm-up, replay.min_steps ({replay.min_steps})"
+            if smallest_replay == replay.min_steps
+            else "one window from every environment"
+        )
+        problems.append(
+            f"replay.max_steps ({replay.max_steps}) is smaller than {reason}, so learning would "
+            f"never start. Set replay.max_steps to at least {smallest_replay}."
+        )
+    if settings.run.steps <= replay.min_steps:
+        problems.append(
+            f"run.steps ({settings.run.steps}) would be over before the warm-up, replay.min_steps "
+            f"({replay.min_steps}), so nothing would be learned. Set run.steps to at least "
+            f"{replay.min_steps + 1}, or lower replay.min_steps."
+        )
+    if manifest.band_steps < table.batch_steps:
+        problems.append(
+            f"replay.band_steps ({manifest.band_steps}) is narrower than one batch, so the rate "
+            f"limiter could not hold its ratio. Set it to at least {table.batch_steps}."
+        )
+
+    chunk_bytes = table.chunk_dtype.itemsize
+    if chunk_bytes > MAX_CHUNK_BYTES:
+        problems.append(
+            f"One step takes {format_size(chunk_bytes)}, and the limit is "
+            f"{size_setting(MAX_CHUNK_BYTES)}. Make the observation smaller."
+        )
+    elif settings.actor.envs * chunk_bytes > MAX_INSERT_BYTES:
+        problems.append(
+            f"actor.envs ({settings.actor.envs}) chunks of {format_size(chunk_bytes)} do not fit "
+            f"in one message. Set actor.envs to {MAX_INSERT_BYTES // chunk_bytes} or less, and "
+            "add actors instead."
+        )
+    if problems:
+        raise Refusal("\n".join(problems))

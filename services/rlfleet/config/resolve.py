@@ -1,0 +1,117 @@
+"""Resolving a preset and a user's choices into a manifest."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlfleet.agents.registry import BUILT_IN, AnyAgent, find_agent
+from rlfleet.config.feasibility import check_feasible
+from rlfleet.config.sources import Tree, merge
+from rlfleet.config.validation import dotted_keys, validate
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.secrets import split_password
+from rlfleet.core.settings import EnvSettings, RunSettings, Settings
+from rlfleet.core.spaces import EnvSpec
+from rlfleet.core.table import TableSpec
+from rlfleet.envs.atari_protocol import AtariProtocol
+from rlfleet.envs.factory import probe
+from rlfleet.envs.names import canonical_name, is_atari
+from rlfleet.wire.limits import PREFERRED_CHUNK_BYTES
+
+
+@dataclass(frozen=True)
+class Resolved:
+    manifest: Manifest
+    redis_password: str | None
+    """Taken out of `replay.redis_url`, because the manifest is saved and sent around."""
+
+
+def resolve(choices: Mapping[str, Any]) -> Resolved:
+    """A manifest for a new run. Builds the environment once, to learn its spaces."""
+    choices = with_canonical_names(choices)
+    agent_name, env_name = _name_in(choices, "agent"), _name_in(choices, "env")
+    agent_class = find_agent(agent_name)
+    keys = [*dotted_keys(Settings), *dotted_keys(agent_class.settings_model, "agent.")]
+    preset = validate(RunSettings, choices.get("run", {}), "run.", keys).preset
+
+    # The preset depends on the kind of environment, but for Atari it also sets the protocol.
+    if is_atari(env_name):
+        values = merge(agent_class.preset(preset, "atari"), choices)
+        protocol = validate(
+            AtariProtocol,
+            values["env"].get("kwargs") or {},
+            "env.kwargs.",
+            list(dotted_keys(AtariProtocol, "env.kwargs.")),
+        )
+        values["env"]["kwargs"] = protocol.model_dump()
+        env = probe(validate(EnvSettings, values["env"], "env.", keys))
+    else:
+        env = probe(validate(EnvSettings, merge({"kwargs": {}}, choices["env"]), "env.", keys))
+        values = merge({"env": {"kwargs": {}}}, agent_class.preset(preset, env.kind), choices)
+    _check_actions(agent_name, agent_class, env_name, env)
+
+    agent_settings = validate(agent_class.settings_model, values["agent"], "agent.", keys)
+    values["agent"] = agent_settings.model_dump(mode="json")
+    settings, password = _without_password(validate(Settings, values, "", keys))
+    data = agent_class(agent_settings, env).data_spec()
+    table = TableSpec.build(data, env, max_chunk_bytes=PREFERRED_CHUNK_BYTES)
+    manifest = Manifest(run_id=uuid.uuid4().hex[:16], settings=settings, env=env, table=table)
+    check_feasible(manifest)
+    return Resolved(manifest, password)
+
+
+def with_canonical_names(choices: Mapping[str, Any]) -> Tree:
+    """One spelling for each agent and game. `agent: r2d2` is short for `agent: {name: r2d2}`."""
+    tree = merge({key: value for key, value in choices.items() if value is not None})
+    for section in ("agent", "env"):
+        if isinstance(tree.get(section), str):
+            tree[section] = {"name": tree[section]}
+    if isinstance(name := _given_name(tree, "agent"), str) and ":" not in name:
+        tree["agent"]["name"] = name.lower()
+    if isinstance(name := _given_name(tree, "env"), str):
+        tree["env"]["name"] = canonical_name(name)
+    return tree
+
+
+def _given_name(tree: Tree, section: str) -> Any:
+    return tree[section].get("name") if isinstance(tree.get(section), dict) else None
+
+
+def _name_in(tree: Tree, section: str) -> str:
+    name = _given_name(tree, section)
+    if not isinstance(name, str):
+        unknown = [key for key in tree if key not in Settings.model_fields]
+        if unknown:
+            only_unknown = {"agent": {}, "env": {"name": ""}} | dict.fromkeys(unknown)
+            validate(Settings, only_unknown, "", [*dotted_keys(Settings), "agent.name"])
+        raise Refusal(
+            f"No {section}.name is set. Give an agent and an environment, as in "
+            f"`rlfleet train r2d2 pong`, or put `{section}: {{name: ...}}` in the settings file."
+        )
+    return name
+
+
+def _check_actions(agent_name: str, agent: type[AnyAgent], env_name: str, env: EnvSpec) -> None:
+    if env.action.kind in agent.action_kinds:
+        return
+    others = [name for name, other in BUILT_IN.items() if env.action.kind in other.action_kinds]
+    fix = (
+        f"Use {' or '.join(others)}."
+        if others
+        else "Wrap the environment so that its action space is Discrete."
+    )
+    kind = "continuous " if env.action.kind == "continuous" else ""
+    raise Refusal(
+        f"{agent_name} needs {' or '.join(agent.action_kinds)} actions, but {env_name} has the "
+        f"{kind}action space {env.action.description}. {fix}"
+    )
+
+
+def _without_password(settings: Settings) -> tuple[Settings, str | None]:
+    if settings.replay.redis_url is None:
+        return settings, None
+    url, password = split_password(settings.replay.redis_url)
+    replay = settings.replay.model_copy(update={"redis_url": url})
+    return settings.model_copy(update={"replay": replay}), password

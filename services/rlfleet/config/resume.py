@@ -1,0 +1,67 @@
+"""Continuing the run that a folder holds, or refusing to."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rlfleet.config.resolve import Resolved, resolve, with_canonical_names
+from rlfleet.config.sources import merge, read_file
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest, differences, flatten
+from rlfleet.core.run_folder import RunFolder
+
+_DECIDE_THE_PRESET = ("agent.name", "env.name", "run.preset")
+
+
+def resolve_in_folder(
+    folder: RunFolder, choices: Mapping[str, Any], *, inherit: bool = True
+) -> Resolved:
+    """A new run's manifest, or that of the folder's run with `choices` applied.
+
+    With `inherit`, what the choices leave out keeps the value that the run had.
+    """
+    stored = folder.load_manifest()
+    if stored is None:
+        _refuse_strays(folder)
+        return resolve(choices)
+
+    choices = with_canonical_names(choices)
+    had, asked = flatten(stored.settings.model_dump(mode="json")), flatten(choices)
+    named = [key for key in _DECIDE_THE_PRESET if key in asked]
+    _refuse_differences(folder, {k: had[k] for k in named}, {k: asked[k] for k in named})
+    if inherit:
+        choices = merge(_saved_settings(folder, stored), choices)
+    resolved = resolve(choices)
+    _refuse_differences(folder, stored.fingerprint(), resolved.manifest.fingerprint())
+    return replace(
+        resolved, manifest=resolved.manifest.model_copy(update={"run_id": stored.run_id})
+    )
+
+
+def _saved_settings(folder: RunFolder, stored: Manifest) -> dict[str, Any]:
+    """config.yaml comes first, so that editing it has the effect that people expect."""
+    if folder.config.is_file():
+        return with_canonical_names(read_file(folder.config))
+    return stored.settings.model_dump(mode="json")
+
+
+def _refuse_differences(
+    folder: RunFolder, stored: Mapping[str, Any], asked: Mapping[str, Any]
+) -> None:
+    if lines := differences(stored, asked):
+        listed = "".join(f"\n  {line}" for line in lines[:8])
+        raise Refusal(
+            f"{folder.path} holds a run that these settings cannot continue:{listed}\n"
+            "Leave those settings as they were, or use a new run folder."
+        )
+
+
+def _refuse_strays(folder: RunFolder) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise Refusal(f"{folder.path} is a file. Name a folder for the run.")
+    owned = (folder.config, folder.metrics, folder.checkpoints, folder.saved_replay)
+    if strays := [path.name for path in owned if path.exists()]:
+        raise Refusal(
+            f"{folder.path} has {', '.join(strays)} but no {folder.manifest.name}, so it is not a "
+            "run that can be continued. Move those files away, or use a new run folder."
+        )

@@ -1,0 +1,82 @@
+"""Atari games, through ALE's native vector environment."""
+
+import numpy as np
+from ale_py import ALEInterface, LoggerMode
+from ale_py.vector_env import AtariVectorEnv
+
+from rlfleet.core.spaces import ActionSpec, Array, EnvSpec, ObservationSpec, Step
+from rlfleet.envs.atari_protocol import AtariProtocol
+from rlfleet.envs.base import VectorEnv
+
+
+class AtariEnvs(VectorEnv):
+    def __init__(
+        self, game: str, protocol: AtariProtocol, *, count: int, seed: int, threads: int
+    ) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        # Every option is spelled out: ALE's defaults clip rewards and press FIRE.
+        self._ale = AtariVectorEnv(
+            game,
+            count,
+            num_threads=min(threads, count),
+            autoreset_mode="NextStep",
+            img_height=protocol.frame_size,
+            img_width=protocol.frame_size,
+            grayscale=True,
+            stack_num=1,
+            frameskip=protocol.frameskip,
+            maxpool=protocol.frameskip > 1,
+            noop_max=protocol.noop_max,
+            repeat_action_probability=protocol.repeat_action_probability,
+            full_action_space=protocol.full_action_space,
+            max_num_frames_per_episode=protocol.max_num_frames_per_episode,
+            episodic_life=False,
+            life_loss_info=False,
+            reward_clipping=False,
+            use_fire_reset=False,
+        )
+        actions = len(self._ale.ale.get_action_set())
+        self._shape = (protocol.frame_size, protocol.frame_size, 1)
+        self.spec = EnvSpec(
+            kind="atari",
+            observations={
+                "screen": ObservationSpec(kind="image", shape=self._shape, dtype="uint8")
+            },
+            action=ActionSpec(kind="discrete", count=actions, description=f"Discrete({actions})"),
+        )
+        self.count = count
+        self._game = game
+        self._watch_lives = protocol.terminal_on_life_loss
+        self._seeds = np.random.default_rng(seed).integers(2**31 - 1, size=count, dtype=np.int32)
+        self._lives = np.zeros(count, np.int32)
+        self._last = np.zeros(count, bool)
+
+    def reset(self) -> Step:
+        frames: Array
+        frames, info = self._ale.reset(seed=self._seeds)
+        self._lives = info["lives"]
+        self._last = np.zeros(self.count, bool)
+        reward = np.zeros(self.count, np.float32)
+        return Step(self._observations(frames), reward, self._last, ~self._last, self._last)
+
+    def step(self, actions: Array) -> Step:
+        if actions.min() < 0 or actions.max() >= self.spec.action.count:
+            # ALE would hang without a word.
+            raise ValueError(f"{self._game} has no action {actions.max()} or {actions.min()}")
+        frames, reward, terminal, truncated, info = self._ale.step(actions.astype(np.int32))
+        first, self._last = self._last, terminal | truncated
+        if self._watch_lives:
+            terminal = terminal | ((info["lives"] < self._lives) & ~first)
+            self._lives = info["lives"]
+        observations = self._observations(frames)
+        return Step(observations, reward.astype(np.float32), terminal, first, self._last)
+
+    def close(self) -> None:
+        # Only dropping the object stops ALE's threads.
+        del self._ale
+
+    def whereabouts(self) -> str:
+        return f"the Atari game {self._game}"
+
+    def _observations(self, frames: Array) -> dict[str, Array]:
+        return {"screen": frames.reshape(self.count, *self._shape)}

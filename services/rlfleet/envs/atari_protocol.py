@@ -1,0 +1,39 @@
+"""How an Atari game is played. For a game, these are the keys of `env.kwargs`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from rlfleet.core.settings import PositiveCount, Section, Share
+from rlfleet.core.units import Count
+
+
+class AtariProtocol(Section):
+    frame_size: Annotated[Count, Field(ge=8, le=256)] = 84
+    """Side of the square grey frame."""
+    frameskip: Annotated[Count, Field(ge=1, le=1000)] = 4
+    """Emulator frames in one agent step. The last two are max-pooled."""
+    repeat_action_probability: Share = 0.0
+    """Sticky actions. The published R2D2 scores use none."""
+    noop_max: Annotated[Count, Field(ge=0, le=10_000)] = 30
+    """Each game starts with fewer than this many idle frames."""
+    full_action_space: bool = False
+    """All 18 actions, not only those that the game uses."""
+    terminal_on_life_loss: bool = False
+    """A lost life ends the return that is learned. The game and its reported score go on."""
+    max_num_frames_per_episode: Annotated[PositiveCount, Field(lt=2**31)] = 108_000
+    """The time limit, in emulator frames."""
+
+    def describe(self) -> str:
+        sticky = self.repeat_action_probability
+        parts = [
+            f"{self.frame_size}x{self.frame_size} grey",
+            f"frame skip {self.frameskip}",
+            f"sticky actions {sticky:g}" if sticky else "no sticky actions",
+            f"up to {self.noop_max} no-ops",
+            "all 18 actions" if self.full_action_space else "minimal action set",
+            "a lost life ends the learned return" if self.terminal_on_life_loss else None,
+            f"games cut at {self.max_num_frames_per_episode:,} frames",
+            "raw whole-game scores",
+        ]
+        return ", ".join(part for part in parts if part)

@@ -1,0 +1,53 @@
+"""What a user means by an environment's name."""
+
+import re
+from functools import cache
+
+import gymnasium
+from ale_py import roms
+
+from rlfleet.core.errors import Refusal, nearest
+
+# ALE lists these, but loading one ends the process: they need two players.
+_TWO_PLAYER_GAMES = frozenset({"combat", "joust", "maze_craze", "warlords"})
+_ATARI_ID = re.compile(r"(?:ale/)?(.+?)(?:noframeskip|deterministic)?(?:-v\d+)?")
+
+
+@cache
+def _games_by_letters() -> dict[str, str]:
+    return {game.replace("_", ""): game for game in roms.get_all_rom_ids()}
+
+
+def _gymnasium_ids() -> list[str]:
+    return [
+        id_ for id_, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point)
+    ]
+
+
+def _letters(name: str) -> str:
+    match = _ATARI_ID.fullmatch(name.strip().lower())
+    return re.sub(r"[\s_'.*-]", "", match[1] if match else name)
+
+
+def is_atari(canonical: str) -> bool:
+    return canonical in _games_by_letters().values()
+
+
+def canonical_name(name: str) -> str:
+    """A game's ROM name, or else the name as it is. Refuses one that means nothing."""
+    # Gymnasium's own ids come first: Blackjack-v1 is not the Atari game.
+    if ":" in name or name in _gymnasium_ids():
+        return name
+    game = _games_by_letters().get(_letters(name))
+    if game in _TWO_PLAYER_GAMES:
+        raise Refusal(
+            f"{game} needs two players, and ALE cannot run it alone. Choose another game."
+        )
+    if game:
+        return game
+    games = sorted(set(_games_by_letters().values()) - _TWO_PLAYER_GAMES)
+    guess = nearest(_letters(name), games, cutoff=0.8) or nearest(name, games + _gymnasium_ids())
+    raise Refusal(
+        f"There is no Atari game or Gymnasium environment named {name}. Did you mean {guess}? "
+        "For your own environment, write module:callable."
+    )

@@ -1,0 +1,138 @@
+"""Checkpoint files: safetensors, with a JSON record and a checksum in the header."""
+
+import json
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.files import PARTIAL_SUFFIX, write_atomically
+from rlfleet.core.manifest import Manifest, check_format, differences
+from rlfleet.nets import weights as codec
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_FORMAT = 1
+NETWORK_PREFIX = "module/network/"
+
+
+class DamagedCheckpoint(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    tensors: codec.Tensors
+    record: dict[str, Any]
+
+    def under(self, prefix: str) -> codec.Tensors:
+        return {
+            name.removeprefix(prefix): tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(prefix)
+        }
+
+
+class Checkpoints:
+    """The checkpoints of one run."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self._manifest = manifest
+        self._best = folder / "best.safetensors"
+
+    def save(self, tensors: codec.Tensors, record: dict[str, Any], *, updates: int) -> None:
+        """Old ones are pruned only once the new one is safe."""
+        self._write(self.folder / f"update-{updates:012}.safetensors", tensors, record)
+        for old in self._newest_first()[self._manifest.settings.learner.keep_checkpoints :]:
+            old.unlink(missing_ok=True)
+
+    def save_best(self, network: codec.Tensors, *, score: float, updates: int) -> None:
+        tensors = {NETWORK_PREFIX + name: tensor for name, tensor in network.items()}
+        self._write(self._best, tensors, {"score": score, "progress": {"updates": updates}})
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole. Refuses if there are some, but none is."""
+        paths = self._newest_first()
+        checkpoint = next(self._readable(paths), None)
+        if paths and checkpoint is None:
+            raise Refusal(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or "
+                "move them away to train from the start."
+            )
+        return checkpoint
+
+    def best(self) -> Checkpoint | None:
+        return next(self._readable([self._best] if self._best.exists() else []), None)
+
+    def clear_after(self, checkpoint: Checkpoint | None) -> None:
+        """Sets aside the damaged ones that `latest` skipped, or pruning would prefer them."""
+        for path in self._newest_first():
+            if checkpoint is not None and path.name > checkpoint.path.name:
+                path.replace(path.with_suffix(".damaged"))
+        for partial in self.folder.glob(f"*{PARTIAL_SUFFIX}"):
+            partial.unlink()
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self.folder.glob("update-*.safetensors"), reverse=True)
+
+    def _write(self, path: Path, tensors: codec.Tensors, record: dict[str, Any]) -> None:
+        identity = {"run_id": self._manifest.run_id, "fingerprint": self._manifest.fingerprint()}
+        text = json.dumps(identity | record)
+        metadata = {
+            "format_version": str(CHECKPOINT_FORMAT),
+            "record": text,
+            "crc32": _checksum(tensors, text),
+        }
+        write_atomically(path, codec.encode(tensors, metadata))
+
+    def _readable(self, paths: list[Path]) -> Iterator[Checkpoint]:
+        for path in paths:
+            try:
+                checkpoint = _read(path)
+            except DamagedCheckpoint as error:
+                log.warning("The checkpoint %s is damaged, and is skipped (%s).", path, error)
+            else:
+                self._check_identity(checkpoint)
+                yield checkpoint
+
+    def _check_identity(self, checkpoint: Checkpoint) -> None:
+        record, manifest = checkpoint.record, self._manifest
+        lines = differences(
+            {"run id": record["run_id"], **record["fingerprint"]},
+            {"run id": manifest.run_id, **manifest.fingerprint()},
+        )
+        if lines:
+            listed = "".join(f"\n  {line}" for line in lines[:8])
+            raise Refusal(f"{checkpoint.path} is from another run. Move it away.{listed}")
+
+
+def _read(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_format(int(metadata["format_version"]), CHECKPOINT_FORMAT, str(path))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(tensors, metadata["record"]) != metadata["crc32"]:
+            raise DamagedCheckpoint("its checksum does not match")
+        return Checkpoint(path, tensors, json.loads(metadata["record"]))
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise DamagedCheckpoint(f"{type(error).__name__}: {error}") from None
+
+
+def _checksum(tensors: codec.Tensors, record: str) -> str:
+    checksum = zlib.crc32(record.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensors[name].numel():
+            checksum = zlib.crc32(
+                tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum
+            )
+    return f"{checksum:08x}"

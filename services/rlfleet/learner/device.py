@@ -1,0 +1,80 @@
+"""Choosing the learner's device, and explaining what happens to its memory."""
+
+import os
+from contextlib import suppress
+
+import pynvml
+import torch
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.units import format_size
+from rlfleet.runtime.limits import available_memory
+
+# Low memory also surfaces as these plain RuntimeErrors.
+_OUT_OF_MEMORY_MARKS = (
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    "out of memory",
+    "can't allocate memory",
+)
+
+
+def choose_device(setting: str) -> torch.device:
+    count = 0 if setting == "cpu" else torch.cuda.device_count()
+    if setting in ("cpu", "auto") and not count:
+        return torch.device("cpu")
+    index = setting.partition(":")[2]
+    if int(index or 0) >= count:
+        why = "" if torch.version.cuda else ", as it is a build without CUDA"
+        raise Refusal(
+            f"learner.device is {setting}, but torch finds {count} GPUs{why}. "
+            "Set learner.device to auto, or see `rlfleet doctor`."
+        )
+    return torch.device("cuda", int(index) if index else max(range(count), key=_free_bytes))
+
+
+def choose_precision(setting: str, device: torch.device) -> torch.dtype:
+    if setting != "auto":
+        return torch.bfloat16 if setting == "bfloat16" else torch.float32
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    is_native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return torch.bfloat16 if device.type == "cpu" and is_native else torch.float32
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(m in str(error) for m in _OUT_OF_MEMORY_MARKS)
+
+
+def describe_free_memory(device: torch.device) -> str:
+    """A sentence on how much is free, and who holds the rest."""
+    if device.type != "cuda":
+        return f"The host has {format_size(available_memory())} free."
+    with suppress(pynvml.NVMLError):
+        handle = _nvml_handle(device.index)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        holders = [
+            f"process {process.pid}{' (this learner)' if process.pid == os.getpid() else ''} "
+            f"holds {format_size(process.usedGpuMemory or 0)}"
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        ]
+        listed = f": {', '.join(holders)}" if holders else ""
+        return (
+            f"{device} has {format_size(memory.free)} free of {format_size(memory.total)}{listed}."
+        )
+    return f"NVML cannot say who holds {device}; try nvidia-smi."
+
+
+def _nvml_handle(index: int) -> object:
+    """By UUID, because NVML's order need not be CUDA's."""
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+
+
+def _free_bytes(index: int) -> int:
+    """Through NVML: asking CUDA would leave a context of some 400 MB on every GPU."""
+    with suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_nvml_handle(index)).free)
+    return 0

@@ -1,0 +1,124 @@
+"""Fetches and decompresses batches from a thread of its own, beside the update."""
+
+import threading
+from collections import deque
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from rlfleet.agents.batch import Batch
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.table import TableSpec
+from rlfleet.core.units import MIB, format_count
+from rlfleet.learner.unpack import Unpacker
+from rlfleet.runtime.member import Member
+from rlfleet.runtime.service import RETRY_SECONDS
+from rlfleet.runtime.waits import Wait
+from rlfleet.wire.calls import Unreachable
+from rlfleet.wire.limits import HOLD_SECONDS, MAX_SAMPLE_ITEMS
+from rlfleet.wire.v1 import replay_pb2 as pb
+
+# Small batches share a call, which costs as much as several of them. More would age priorities.
+_MAX_BATCHES_PER_CALL = 4
+_BYTES_PER_CALL = 8 * MIB
+_EXPERIENCE = Wait("experience", "the actors to catch up with the replay ratio")
+
+
+def batches_per_call(table: TableSpec) -> int:
+    by_size = min(_BYTES_PER_CALL // table.batch_bytes, MAX_SAMPLE_ITEMS // table.batch_size)
+    return max(1, min(_MAX_BATCHES_PER_CALL, by_size))
+
+
+@dataclass
+class Collected:
+    """What actors have done since it was last asked."""
+
+    steps: int = 0
+    episodes: int = 0
+    returns: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    batch: Batch
+    index_id: str
+
+
+class Feed:
+    """Holds one call's batches, and half as many again, so its memory is bounded."""
+
+    def __init__(self, member: Member, manifest: Manifest, learner_start: int) -> None:
+        self.wait = _EXPERIENCE
+        """Why there is no batch, when there is none."""
+        self._manifest, self._learner_start = manifest, learner_start
+        self._client = member.replay_client()
+        self._unpacker = Unpacker(manifest.table)
+        self._batches_per_call = batches_per_call(manifest.table)
+        self._changed = threading.Condition()
+        self._ready: deque[Delivery] = deque()
+        self._priorities: list[pb.Priorities] = []
+        self._collected = Collected()
+        self._closed = threading.Event()
+        member.service.spawn("feed", self._fetch_until_closed)
+
+    def take(self, timeout: float) -> Delivery | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._ready, timeout):
+                return None
+            delivery = self._ready.popleft()
+            if self._has_room():
+                self._changed.notify_all()
+            return delivery
+
+    def report(self, index_id: str, ids: list[int], priorities: list[float]) -> None:
+        """They go with the next call."""
+        with self._changed:
+            if not self._priorities or self._priorities[-1].index_id != index_id:
+                self._priorities.append(pb.Priorities(index_id=index_id))
+            self._priorities[-1].item.extend(ids)
+            self._priorities[-1].priority.extend(priorities)
+
+    def collected(self) -> Collected:
+        with self._changed:
+            collected, self._collected = self._collected, Collected()
+            return collected
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _has_room(self) -> bool:
+        return len(self._ready) <= self._batches_per_call // 2
+
+    def _fetch_until_closed(self) -> None:
+        with closing(self._client):
+            while not self._closed.is_set():
+                with self._changed:
+                    if not self._changed.wait_for(self._has_room, HOLD_SECONDS):
+                        continue
+                    priorities, self._priorities = self._priorities, []
+                try:
+                    self._fetch(priorities)
+                except Unreachable as error:
+                    self.wait = Wait("replay", f"replay ({error})")
+                    self._closed.wait(RETRY_SECONDS)
+
+    def _fetch(self, priorities: list[pb.Priorities]) -> None:
+        request = pb.SampleRequest(
+            run_id=self._manifest.run_id,
+            learner_start=self._learner_start,
+            items=self._manifest.table.batch_size * self._batches_per_call,
+            priorities=priorities,
+        )
+        reply, chunks = self._client.sample(request)
+        batches = []
+        if reply.outcome == pb.SampleResponse.OUTCOME_SAMPLED:
+            batches = self._unpacker.unpack(reply, chunks, self._batches_per_call)
+        self.wait = _EXPERIENCE
+        if reply.outcome == pb.SampleResponse.OUTCOME_WARMING_UP:
+            held = format_count(reply.held_steps)
+            self.wait = Wait("warm_up", f"replay to fill ({held} steps, {reply.warm_up_share:.0%})")
+        with self._changed:
+            self._collected.steps += reply.new_steps
+            self._collected.episodes += reply.new_episodes
+            self._collected.returns += reply.new_returns
+            self._ready.extend(Delivery(batch, reply.index_id) for batch in batches)
+            self._changed.notify_all()

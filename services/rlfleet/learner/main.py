@@ -1,0 +1,68 @@
+"""The learner's entry point. It describes the run before it imports torch, so others can start."""
+
+import logging
+
+from rlfleet.config.resume import resolve_in_folder
+from rlfleet.config.sources import read_file
+from rlfleet.core.errors import Refusal, RunFailure
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.run_folder import RunFolder
+from rlfleet.learner.announcer import Announcer
+from rlfleet.learner.metrics import LearnerCollector
+from rlfleet.runtime.allocator import keep_freed_memory, share_one_arena
+from rlfleet.runtime.member import Member
+from rlfleet.runtime.service import Service
+from rlfleet.runtime.stopping import Stopping
+
+log = logging.getLogger(__name__)
+
+# The learner before this one may still be saving.
+_LOCK_PATIENCE_SECONDS = 30
+
+
+def run(service: Service) -> None:
+    folder = service.options.folder
+    if folder is None:
+        raise Refusal("The learner needs a folder for its checkpoints. Set RLFLEET_RUN_DIR.")
+    share_one_arena()
+    keep_freed_memory()
+    service.registry.register(LearnerCollector(service.figures))
+    service.listen()
+    member = Member(service)
+    with folder.locked("learner", patience_seconds=_LOCK_PATIENCE_SECONDS), member.joined():
+        manifest = _settle_manifest(service, folder)
+        announcer = Announcer(member, manifest)
+        try:
+            _train(member, manifest, folder, announcer)
+        except (RunFailure, Refusal) as error:
+            announcer.state, announcer.reason = "failed", str(error)
+            raise
+
+
+def _settle_manifest(service: Service, folder: RunFolder) -> Manifest:
+    config = service.options.config
+    if config is None:
+        manifest = folder.load_manifest()
+        if manifest is None:
+            raise Refusal(f"{folder.path} holds no run yet, so the learner needs --config FILE.")
+        return manifest
+    manifest = resolve_in_folder(folder, read_file(config), inherit=False).manifest
+    folder.save_manifest(manifest)
+    return manifest
+
+
+def _train(member: Member, manifest: Manifest, folder: RunFolder, announcer: Announcer) -> None:
+    from rlfleet.learner.training import Trainer
+
+    trainer = Trainer(member, manifest, folder)
+    announcer.progress = trainer.tally.progress
+    if not trainer.is_finished:
+        announcer.state = "running"
+        trainer.run()
+    final = trainer.tally.progress()
+    announcer.progress = lambda: final
+    if not trainer.is_finished:
+        announcer.state = "stopped"
+        raise Stopping
+    log.info("The run has finished, after %d steps and %d updates.", final.env_steps, final.updates)
+    announcer.finish()

@@ -1,0 +1,40 @@
+"""All the tensors that decide an objective's next update."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.base import Objective
+from rlfleet.learner.checkpoints import Checkpoint
+from rlfleet.nets import weights as codec
+
+
+def capture(objective: Objective, device: torch.device) -> codec.Tensors:
+    tensors = dict(_optimizer_state(objective))
+    for name, module in objective.modules.items():
+        tensors |= module.state_dict(prefix=f"module/{name}/")
+    tensors["random/cpu"] = torch.get_rng_state()
+    if device.type == "cuda":
+        tensors["random/cuda"] = torch.cuda.get_rng_state(device)
+    return codec.snapshot(tensors)
+
+
+def restore(objective: Objective, device: torch.device, checkpoint: Checkpoint) -> None:
+    """Into state that is already allocated. Step sizes and the like come from the settings."""
+    for name, module in objective.modules.items():
+        module.load_state_dict(checkpoint.under(f"module/{name}/"))
+    # In place: a fused optimiser needs its state laid out like the weights.
+    for name, tensor in _optimizer_state(objective):
+        tensor.copy_(checkpoint.tensors[name])
+    torch.set_rng_state(checkpoint.tensors["random/cpu"])
+    if device.type == "cuda" and "random/cuda" in checkpoint.tensors:
+        torch.cuda.set_rng_state(checkpoint.tensors["random/cuda"], device)
+
+
+def _optimizer_state(objective: Objective) -> Iterator[tuple[str, Tensor]]:
+    for name, optimizer in objective.optimizers.items():
+        for index, state in optimizer.state_dict()["state"].items():
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    yield f"optimizer/{name}/{index}/{key}", value

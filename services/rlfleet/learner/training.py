@@ -1,0 +1,206 @@
+"""The learner's loop."""
+
+import logging
+import time
+from contextlib import ExitStack, closing, suppress
+
+import torch
+
+from rlfleet.agents.registry import agent_of
+from rlfleet.core.errors import RunFailure
+from rlfleet.core.files import write_atomically
+from rlfleet.core.manifest import Manifest, Version
+from rlfleet.core.run_folder import RunFolder
+from rlfleet.learner import state
+from rlfleet.learner.checkpoints import Checkpoints
+from rlfleet.learner.device import (
+    choose_device,
+    choose_precision,
+    describe_free_memory,
+    is_out_of_memory,
+)
+from rlfleet.learner.feed import Delivery, Feed
+from rlfleet.learner.journal import Journal
+from rlfleet.learner.metrics import STATISTIC
+from rlfleet.learner.publisher import Publisher, require_finite
+from rlfleet.learner.tally import Tally
+from rlfleet.learner.update import Updater
+from rlfleet.runtime.member import Member
+from rlfleet.runtime.service import POLL_SECONDS
+from rlfleet.runtime.stopping import Stopping
+
+log = logging.getLogger(__name__)
+
+_JOURNAL_SECONDS = 5.0
+
+
+class Trainer:
+    def __init__(self, member: Member, manifest: Manifest, folder: RunFolder) -> None:
+        """Resumes from the folder's newest checkpoint, if it has one."""
+        self._member, self._service = member, member.service
+        self._manifest, self._folder = manifest, folder
+        self._settings = manifest.settings
+        self._checkpoints = Checkpoints(folder.checkpoints, manifest)
+        self._resumed_from = self._checkpoints.latest()
+        self._checkpoints.clear_after(self._resumed_from)
+        self.tally = Tally(self._resumed_from.record if self._resumed_from else None)
+        self._at_start = self.tally.progress()
+        self._has_said_refilling = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self.tally.env_steps >= self._settings.run.steps
+
+    def run(self) -> None:
+        """Until the run has its steps, or a stop is requested. Saves in both cases."""
+        self._build_objective()
+        self._start = _count_start(self._folder)
+        self._journal = Journal(self._folder.metrics, self._at_start)
+        self._saved_at = self._journalled_at = time.monotonic()
+        self._note_saved()
+        self._service.pulse.expect(self._settings.learner.timeout_seconds, lambda: "an update")
+        log.info("Training on %s from update %d.", self._device, self.tally.updates)
+        with ExitStack() as stack:
+            self._publisher = stack.enter_context(
+                closing(Publisher(self._member, self._manifest.run_id, self._checkpoints))
+            )
+            self._feed = stack.enter_context(
+                closing(Feed(self._member, self._manifest, self._start))
+            )
+            self._publish()
+            with suppress(Stopping):
+                self._train()
+        self._service.waits.set(None)
+        self._write_journal()
+        try:
+            self._save()
+        except OSError as error:
+            raise RunFailure(f"{self._cannot_save(error)} Free some space and resume.") from None
+
+    def _train(self) -> None:
+        while not self.is_finished:
+            self._service.tick()
+            delivery = self._feed.take(0) or self._wait_a_moment()
+            if delivery is not None:
+                self._service.waits.set(None)
+                self._learn(delivery)
+                del delivery
+            self.tally.add(self._feed.collected())
+            self._keep_records()
+
+    def _wait_a_moment(self) -> Delivery | None:
+        wait = self._feed.wait
+        if wait.name == "warm_up" and self.tally.updates and not self._has_said_refilling:
+            log.warning("Replay has come back without its experience. Waiting for it to refill.")
+        self._has_said_refilling = wait.name == "warm_up"
+        self._service.waits.set(self._member.blame(wait) if wait.name == "replay" else wait)
+        return self._feed.take(POLL_SECONDS)
+
+    def _learn(self, delivery: Delivery) -> None:
+        outcome = self._updater.update(delivery.batch, self.tally.updates)
+        if outcome is None:
+            return
+        window = self._manifest.table.window
+        arrivals = delivery.batch.steps["valid"][window.before + 1 :][: window.length]
+        self.tally.updates += 1
+        self.tally.trained_steps += int(arrivals.sum())
+        self._feed.report(delivery.index_id, outcome.ids, outcome.priorities)
+        self._journal.add(outcome.statistics)
+        # The first update ends the warm-up's random play, so it always goes out.
+        if self.tally.updates == 1 or self._objective.should_publish(self.tally.updates):
+            self._publish()
+
+    def _publish(self) -> None:
+        version = Version(self._start, self.tally.updates)
+        self._publisher.publish(self._objective.modules["network"], version)
+
+    def _keep_records(self) -> None:
+        now = time.monotonic()
+        self._service.figures.update(
+            updates=self.tally.updates - self._at_start.updates,
+            trained_steps=self.tally.trained_steps - self._at_start.trained_steps,
+            skipped_updates=self._updater.skipped,
+            out_of_memory=self._updater.out_of_memory,
+            micro_batch_rows=self._updater.micro_batch_rows,
+        )
+        if now - self._journalled_at >= _JOURNAL_SECONDS:
+            self._write_journal()
+        if now - self._saved_at >= self._settings.learner.checkpoint_seconds:
+            try:
+                self._save()
+            except OSError as error:
+                log.error("%s Training goes on, and will try again.", self._cannot_save(error))
+
+    def _write_journal(self) -> None:
+        self._journalled_at = time.monotonic()
+        progress = self.tally.progress()
+        for name, mean in self._journal.write(progress).items():
+            self._service.figures[STATISTIC + name] = mean
+        if progress.mean_return is not None:
+            self._service.figures["mean_return"] = progress.mean_return
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        tensors = state.capture(self._objective, self._device)
+        require_finite(tensors)
+        self._checkpoints.save(tensors, self.tally.record(), updates=self.tally.updates)
+        self._note_saved()
+
+    def _note_saved(self) -> None:
+        self._service.figures.update(
+            checkpoint_timestamp_seconds=time.time(),
+            checkpoint_period_seconds=self._settings.learner.checkpoint_seconds,
+            checkpoint_updates=self.tally.updates,
+        )
+
+    def _cannot_save(self, error: OSError) -> str:
+        return (
+            f"Cannot save a checkpoint in {self._checkpoints.folder}: {error.strerror}. "
+            "The last good one is unharmed."
+        )
+
+    def _build_objective(self) -> None:
+        manifest, learner = self._manifest, self._settings.learner
+        torch.set_num_threads(self._service.options.threads)
+        # Adam's moments decay into denormal numbers, which are many times slower on a CPU.
+        torch.set_flush_denormal(True)
+        torch.manual_seed(self._settings.run.seed)
+        self._device = choose_device(learner.device)
+        limits = (
+            manifest.table.batch_size,
+            learner.micro_batch_rows,
+            manifest.budgets.micro_batch_rows,
+        )
+        agent = agent_of(manifest)
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            self._objective = agent.objective(agent.network().to(self._device))
+            self._updater = Updater(
+                self._objective,
+                self._device,
+                micro_batch_rows=min(rows for rows in limits if rows),
+                precision=choose_precision(learner.precision, self._device),
+                tick=self._service.tick,
+            )
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailure(
+                f"The network and its optimiser do not fit. {describe_free_memory(self._device)} "
+                "`rlfleet plan` shows how much is needed."
+            ) from None
+        if self._resumed_from is not None:
+            state.restore(self._objective, self._device, self._resumed_from)
+            self._resumed_from = None
+
+
+def _count_start(folder: RunFolder) -> int:
+    """Greater at every start, even if the counter was lost or the clock has gone back."""
+    path, last = folder.internal / "learner-start", 0
+    with suppress(OSError, ValueError):
+        last = int(path.read_text())
+    start = max(last + 1, int(time.time()))
+    with suppress(OSError):
+        write_atomically(path, str(start))
+    return start

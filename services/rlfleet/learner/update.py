@@ -1,0 +1,185 @@
+"""One update of any objective: split to fit, guarded against bad numbers, applied whole."""
+
+import gc
+import logging
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.base import Objective
+from rlfleet.agents.batch import Batch, Reducer
+from rlfleet.core.errors import RunFailure
+from rlfleet.learner.device import describe_free_memory, is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+@dataclass
+class Outcome:
+    ids: list[int] = field(default_factory=list)
+    priorities: list[float] = field(default_factory=list)
+    statistics: dict[str, float] = field(default_factory=dict)
+
+
+class Updater:
+    def __init__(
+        self,
+        objective: Objective,
+        device: torch.device,
+        *,
+        micro_batch_rows: int,
+        precision: torch.dtype = torch.float32,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`tick` is called before each micro-batch. It may raise to abandon the update."""
+        self.micro_batch_rows = micro_batch_rows
+        self.skipped = self.out_of_memory = 0
+        self._objective, self._device, self._tick = objective, device, tick
+        self._autocast = partial(
+            torch.autocast, device.type, torch.bfloat16, enabled=precision == torch.bfloat16
+        )
+        self._skips_in_a_row = 0
+        self._parameters = [
+            parameter
+            for optimizer in objective.optimizers.values()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        ]
+        self._allocate_optimizer_state()
+
+    def update(self, batch: Batch, updates: int) -> Outcome | None:
+        """The update after `updates` earlier ones. None if it was skipped for bad numbers."""
+        prepared = self._within_memory(partial(self._prepare, batch, updates))
+        total = Outcome()
+        for minibatch in self._objective.minibatches(prepared):
+            outcome = self._within_memory(partial(self._find_gradients, minibatch))
+            if not self._step(outcome.statistics):
+                return None
+            total.ids += outcome.ids
+            total.priorities += outcome.priorities
+            total.statistics = outcome.statistics
+        self._skips_in_a_row = 0
+        self._objective.after_step(updates + 1)
+        return total
+
+    @torch.no_grad()
+    def _prepare(self, batch: Batch, updates: int) -> Batch:
+        on_device = batch.map(lambda column: column.to(self._device, non_blocking=True))
+        return self._objective.prepare(on_device, updates, Reducer())
+
+    def _find_gradients(self, minibatch: Batch) -> Outcome:
+        self._drop_gradients()
+        count = len(minibatch)
+        columns: dict[str, list[Tensor]] = {}
+        priorities = []
+        for begin in range(0, count, self.micro_batch_rows):
+            self._tick()
+            whole = self.micro_batch_rows >= count
+            part = minibatch if whole else minibatch[begin : begin + self.micro_batch_rows]
+            with self._autocast():
+                loss = self._objective.loss(part)
+            (loss.items.sum() / count).backward()
+            for name, values in {"loss": loss.items, **loss.statistics}.items():
+                columns.setdefault(name, []).append(values.detach())
+            if loss.priorities is not None:
+                priorities.append(loss.priorities.detach())
+
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        figures = [torch.cat(parts).mean(dtype=torch.float32) for parts in columns.values()]
+        figures.append(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        names = [*columns, "gradient_norm"]
+        statistics = dict(zip(names, torch.stack(figures).tolist(), strict=True))
+        if not priorities:
+            return Outcome(statistics=statistics)
+        return Outcome(minibatch.items["id"].tolist(), torch.cat(priorities).tolist(), statistics)
+
+    def _step(self, statistics: dict[str, float]) -> bool:
+        norm, limit = statistics["gradient_norm"], self._objective.max_gradient_norm
+        if not math.isfinite(statistics["loss"] + norm):
+            self._skip("gradient" if math.isfinite(statistics["loss"]) else "loss")
+            return False
+        if norm > limit:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, torch.tensor(norm))
+        for optimizer in self._objective.optimizers.values():
+            optimizer.step()
+        return True
+
+    def _skip(self, culprit: str) -> None:
+        self._drop_gradients()
+        self.skipped += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RunFailure(
+                f"The {culprit} was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. None of "
+                "them was applied. Lower agent.learning_rate, or scale the rewards down."
+            )
+        # The first, second, fourth, eighth and so on.
+        if self.skipped.bit_count() == 1:
+            log.warning(
+                "An update is skipped: its %s is not finite (%d so far).", culprit, self.skipped
+            )
+
+    def _within_memory(self, attempt: Callable[[], T]) -> T:
+        """Halves the micro-batch until `attempt` fits. Losses are independent by item, so the
+        result is the same."""
+        while True:
+            try:
+                return attempt()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                request = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))
+            # Only outside the handler does the traceback let go of the failed pass's tensors.
+            self._drop_gradients()
+            gc.collect()
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+            self._split_further(request[1] if request else "more")
+
+    def _split_further(self, request: str) -> None:
+        self.out_of_memory += 1
+        if self.micro_batch_rows == 1:
+            raise RunFailure(
+                f"Even one item at a time does not fit: it needed {request} on top of what the "
+                f"learner holds. {describe_free_memory(self._device)} Free that memory, or "
+                "shorten the sequences or shrink the network. `rlfleet plan` shows what is needed."
+            )
+        self.micro_batch_rows = (self.micro_batch_rows + 1) // 2
+        if self.out_of_memory == 1:
+            log.warning(
+                "Out of memory on %s. Batches are now split into smaller parts, as far as needed, "
+                "which gives the same updates. %s",
+                self._device,
+                describe_free_memory(self._device),
+            )
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def _allocate_optimizer_state(self) -> None:
+        """A step of size zero, so that no later one can run out of memory half applied."""
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        for optimizer in self._objective.optimizers.values():
+            rates = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = 0.0
+            optimizer.step()
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+            for state in optimizer.state.values():
+                if "step" in state:
+                    state["step"].zero_()
+        self._drop_gradients()

@@ -1,0 +1,61 @@
+"""One feature vector for each step, from any mix of images and vectors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlfleet.nets.preprocessing import Preprocessor
+from rlfleet.nets.settings import EncoderSettings
+
+
+class ConvolutionTorso(nn.Module):
+    """[N, H, W, C] to [N, size], in channels-last memory throughout."""
+
+    def __init__(self, shape: tuple[int, int, int], layers: Sequence[tuple[int, int, int]]) -> None:
+        super().__init__()
+        height, width, channels = shape
+        self.layers = nn.Sequential()
+        for out_channels, kernel, stride in layers:
+            side = min(height, width)
+            if side <= 2 * kernel and stride > 1:
+                # A board of a few cells has no detail to spare.
+                kernel, stride = min(3, kernel), 1
+            kernel = min(kernel, side)
+            self.layers.append(nn.Conv2d(channels, out_channels, kernel, stride))
+            self.layers.append(nn.ReLU(inplace=True))
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            channels = out_channels
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.size = height * width * channels
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps: Tensor = self.layers(images.permute(0, 3, 1, 2))
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+class Encoder(nn.Module):
+    """Reads a `Preprocessor`'s output, and returns [T, B, features]."""
+
+    def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings) -> None:
+        super().__init__()
+        images = [
+            ConvolutionTorso(image.shape, settings.convolutions)
+            for image in preprocessor.image_inputs
+        ]
+        self.torsos = nn.ModuleList(images)
+        size = sum(torso.size for torso in images)
+        if preprocessor.vector_size:
+            layer = nn.Linear(preprocessor.vector_size, settings.vector_size)
+            self.torsos.append(nn.Sequential(layer, nn.ReLU(inplace=True)))
+            size += settings.vector_size
+        self.output = nn.Sequential(
+            nn.Linear(size, settings.features),
+            nn.LayerNorm(settings.features) if settings.layer_norm else nn.Identity(),
+            nn.ReLU(inplace=True),
+        )
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        parts = [torso(x.flatten(0, 1)) for torso, x in zip(self.torsos, inputs, strict=True)]
+        features: Tensor = self.output(parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1))
+        return features.view(*inputs[0].shape[:2], -1)

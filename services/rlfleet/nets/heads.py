@@ -1,0 +1,25 @@
+"""Output layers."""
+
+import torch
+from torch import Tensor, nn
+
+
+def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
+    return value + advantages - advantages.mean(-1, keepdim=True)
+
+
+class DuelingHead(nn.Module):
+    """Q-values as a state value plus centred advantages (Wang et al. 2016)."""
+
+    def __init__(self, input_size: int, hidden_size: int, actions: int) -> None:
+        super().__init__()
+        # The hidden layers of both branches, side by side: one matrix product instead of two.
+        self.hidden = nn.Linear(input_size, 2 * hidden_size)
+        self.value = nn.Linear(hidden_size, 1)
+        self.advantages = nn.Linear(hidden_size, actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        for_value, for_advantages = self.hidden(features).relu_().float().chunk(2, dim=-1)
+        # Actions can differ by less than bfloat16 resolves.
+        with torch.autocast(features.device.type, enabled=False):
+            return dueling_q(self.value(for_value), self.advantages(for_advantages))

@@ -1,0 +1,130 @@
+"""From observations as they are stored to what the encoder reads, on the network's device."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlfleet.core.spaces import EnvSpec, ObservationSpec
+from rlfleet.nets.settings import EncoderSettings
+
+Sum = Callable[[Tensor], Tensor]
+
+# Where images hardly vary, dividing by their spread would blow up the first thing that does.
+_SMALLEST_SPREAD = 0.01
+
+
+class ImageInput(nn.Module):
+    """Scales and stacks frames: [T + stack - 1, B, H, W, C] to [T, B, H, W, stack x C]."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: ObservationSpec, settings: EncoderSettings) -> None:
+        super().__init__()
+        height, width, channels = spec.shape
+        self.stack = settings.frame_stack
+        self.shrink = math.ceil(max(height, width) / settings.max_image_size)
+        self.full_scale = 255.0 if spec.dtype == "uint8" else 1.0
+        self.shape = (-(-height // self.shrink), -(-width // self.shrink), self.stack * channels)
+        self.register_buffer("mean", torch.zeros(*self.shape[:2], channels))
+        self.register_buffer("variance", torch.zeros(()))
+        self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("scale", torch.tensor(1 / self.full_scale))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        scaled = self._as_float(frames).sub_(self.mean).mul_(self.scale)
+        if self.stack == 1:
+            return scaled
+        steps = len(frames) - self.stack + 1
+        ages = [scaled[age : age + steps] for age in range(self.stack)]
+        if frames.shape[-1] == 1 and self.stack % 2 == 0:
+            # Interleaving is the slow part, and packing pairs as complex numbers is vectorised.
+            pairs = [torch.complex(*ages[age : age + 2]) for age in range(0, self.stack, 2)]
+            packed = pairs[0] if len(pairs) == 1 else torch.cat(pairs, dim=-1)
+            return torch.view_as_real(packed).flatten(-2)
+        return torch.cat(ages, dim=-1)
+
+    def calibrate(self, frames: Tensor, valid: Tensor, total: Sum) -> None:
+        """Fold [T, B, H, W, C] frames into the mean image and the spread around it."""
+        first, second = torch.zeros_like(self.mean), torch.zeros_like(self.variance)
+        for row, is_real in zip(frames, valid, strict=True):
+            offsets = self._as_float(row[is_real]).sub_(self.mean)
+            first += offsets.sum(0)
+            second += offsets.square_().sum() / self.mean.numel()
+        count = (self.count + total(valid.sum())).clamp(min=1)
+        shift = total(first) / count
+        variance = (self.variance * self.count + total(second)) / count - shift.square().mean()
+        scale = variance.clamp(min=(_SMALLEST_SPREAD * self.full_scale) ** 2).rsqrt()
+        # Nothing below allocates, so running out of memory cannot leave this half done.
+        self.mean += shift
+        self.variance.copy_(variance)
+        self.count.copy_(count)
+        self.scale.copy_(scale)
+
+    def _as_float(self, frames: Tensor) -> Tensor:
+        if self.shrink == 1:
+            return frames.to(torch.float32, copy=True)
+        # One image at a time: as floats, a batch of large images would dwarf all else.
+        small = frames.new_empty((*frames.shape[:-3], *self.mean.shape), dtype=torch.float32)
+        for image, out in zip(frames.flatten(0, -4), small.flatten(0, -4), strict=True):
+            planes = image.permute(2, 0, 1).float()
+            out.copy_(functional.avg_pool2d(planes, self.shrink, ceil_mode=True).permute(1, 2, 0))
+        return small
+
+
+class Preprocessor(nn.Module):
+    """Takes `history` rows more than it returns, to fill the frame stacks.
+
+    Its statistics are buffers, so they travel with the weights.
+    """
+
+    def __init__(self, env: EnvSpec, settings: EncoderSettings) -> None:
+        super().__init__()
+        self.specs = env.observations
+        self.history = settings.frame_history(env)
+        self.centres_images = settings.centre_images
+        self.image_names = [name for name, spec in self.specs.items() if spec.kind == "image"]
+        self.images = nn.ModuleList(ImageInput(self.specs[n], settings) for n in self.image_names)
+        self.vector_size = sum(
+            sum(spec.categories) if spec.kind == "categories" else spec.shape[0]
+            for spec in self.specs.values()
+            if spec.kind != "image"
+        )
+
+    @property
+    def image_inputs(self) -> list[ImageInput]:
+        return [image for image in self.images if isinstance(image, ImageInput)]
+
+    def forward(self, observations: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each image, then all vectors joined in one. Every tensor starts with [T, B]."""
+        inputs = [
+            image(observations[name])
+            for name, image in zip(self.image_names, self.images, strict=True)
+        ]
+        vectors = [
+            _as_vector(observations[name][self.history :], spec)
+            for name, spec in self.specs.items()
+            if spec.kind != "image"
+        ]
+        return [*inputs, torch.cat(vectors, dim=-1)] if vectors else inputs
+
+    def calibrate(self, observations: Mapping[str, Tensor], valid: Tensor, total: Sum) -> None:
+        if self.centres_images:
+            for name, image in zip(self.image_names, self.image_inputs, strict=True):
+                image.calibrate(observations[name], valid, total)
+
+
+def _as_vector(values: Tensor, spec: ObservationSpec) -> Tensor:
+    if spec.kind == "categories":
+        codes = [
+            functional.one_hot(values[..., i].long(), n) for i, n in enumerate(spec.categories)
+        ]
+        return torch.cat(codes, dim=-1).float()
+    # A signed logarithm leaves small values alone and tames large ones, with no statistics to keep.
+    values = values.float()
+    return values.abs().log1p_().copysign_(values)

@@ -1,0 +1,35 @@
+"""Which side holds a run back, and what to do about it."""
+
+from statistics import fmean
+from typing import Literal
+
+from rlfleet.core.status import RunStatus
+
+Bottleneck = Literal["learner", "actors"]
+
+
+def diagnose(status: RunStatus) -> tuple[Bottleneck | None, str | None]:
+    learners, actors = status.of_role("learner"), status.of_role("actor")
+    if not learners:
+        return None, "No learner is in the run. Training goes on when one joins."
+    if not status.of_role("replay"):
+        return None, "No replay service is in the run. Training goes on when one joins."
+    if not actors:
+        return "actors", "No actor is in the run, so it is paused. Add an actor."
+    learner = learners[0]
+    if learner.waiting_on in ("warm_up", "replay", "parameter_server"):
+        return None, f"The learner is waiting for {learner.waiting_detail}."
+    if not status.updates:
+        return None, None
+
+    held_back = fmean(actor.wait_shares.get("rate_limit", 0.0) for actor in actors)
+    starved = learner.wait_shares.get("experience", 0.0)
+    if held_back >= starved:
+        return "learner", (
+            f"Actors wait for the learner {held_back:.0%} of the time. More actors will not help: "
+            "give the learner a GPU or more cores, or lower agent.replay_ratio."
+        )
+    return "actors", (
+        f"The learner waits for experience {starved:.0%} of the time. "
+        "More actors would help, given free cores."
+    )

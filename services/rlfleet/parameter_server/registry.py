@@ -1,0 +1,153 @@
+"""Everything that the parameter server knows about the run."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.status import (
+    ENDED_STATES,
+    RUN_STATES,
+    Progress,
+    ReplayStatus,
+    RunState,
+    RunStatus,
+    ServiceStatus,
+)
+from rlfleet.parameter_server.diagnosis import diagnose
+from rlfleet.parameter_server.roster import Roster
+from rlfleet.parameter_server.shelf import WeightShelf
+from rlfleet.wire.messages import from_version, to_model
+from rlfleet.wire.v1 import parameter_server_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_RATE_SECONDS = 20.0
+_MAX_REPORT_BYTES = 16_384
+
+
+class RunRegistry:
+    """Starts from the last recorded status, if any. The learner's word replaces it."""
+
+    def __init__(self, record: RunStatus | None, own_report: Callable[[], ServiceStatus]) -> None:
+        self.shelf: WeightShelf | None = None
+        self.has_heard_learner = False
+        self._own_report = own_report
+        self._lock = threading.Lock()
+        self._roster = Roster()
+        self._status = record or RunStatus()
+        if self._status.state == "running":
+            self._status.state = "starting"
+        self._manifest_json = self._digest = ""
+        self._step_counts: deque[tuple[float, int]] = deque()
+
+    @property
+    def state(self) -> RunState:
+        return self._status.state
+
+    def heartbeat(self, request: pb.HeartbeatRequest, address: str) -> pb.HeartbeatResponse:
+        """Raises ValueError for a malformed request, which then changes nothing."""
+        if request.report.ByteSize() > _MAX_REPORT_BYTES:
+            raise ValueError(f"a report may take {_MAX_REPORT_BYTES} bytes")
+        report = to_model(request.report, ServiceStatus)
+        with self._lock:
+            if request.HasField("announcement"):
+                self._hear_learner(request.announcement)
+            restarts = self._roster.renew(
+                request.member_id, report, address=address, leaving=request.leaving
+            )
+            if report.role == "replay":
+                held = {key: int(report.figures.get(key, 0)) for key in ("steps", "bytes")}
+                self._status.replay = ReplayStatus(**held)
+            slot, fleet_size = self._roster.slot(report.name)
+            latest, best = (self.shelf.latest, self.shelf.best) if self.shelf else (None, None)
+            return pb.HeartbeatResponse(
+                state=self.state,
+                manifest_json=""
+                if request.manifest_digest == self._digest
+                else self._manifest_json,
+                manifest_digest=self._digest,
+                slot=slot,
+                fleet_size=fleet_size,
+                restarts=restarts,
+                replay_address=self._roster.address_of("replay"),
+                latest=from_version(latest.version) if latest else None,
+                best_score=best.score if best else None,
+            )
+
+    def expire_leases(self) -> None:
+        with self._lock:
+            for report in self._roster.expire():
+                log.warning(
+                    "The %s %s has gone silent, and loses its lease.", report.role, report.name
+                )
+
+    def live_members(self) -> list[ServiceStatus]:
+        with self._lock:
+            return self._roster.live()
+
+    def status(self) -> RunStatus:
+        own = self._own_report()
+        with self._lock:
+            status = self._status.model_copy()
+            if status.state not in ENDED_STATES:
+                status.services = [own, *self._roster.live()]
+                status.steps_per_second = self._step_rate()
+                status.bottleneck, status.advice = diagnose(status)
+                self._status.bottleneck = status.bottleneck or self._status.bottleneck
+            else:
+                if self.has_heard_learner:
+                    status.services = [own, *self._roster.last_seen()]
+                status.advice = None
+                status.steps_per_second = status.env_steps / max(status.seconds, 1e-9)
+            return status
+
+    def _hear_learner(self, announcement: pb.Announcement) -> None:
+        if announcement.state not in RUN_STATES:
+            raise ValueError(f"{announcement.state!r} is not a run state")
+        if announcement.manifest_json != self._manifest_json or not self._manifest_json:
+            self._adopt(announcement.manifest_json)
+        changes: dict[str, object] = {
+            "state": announcement.state,
+            "reason": announcement.reason or None,
+        }
+        if announcement.HasField("progress"):
+            progress = to_model(announcement.progress, Progress)
+            changes |= dict(progress)
+            self._count_steps(progress.env_steps)
+        if announcement.state != self.state:
+            log.info("The run is %s.", announcement.state)
+        self._status = self._status.model_copy(update=changes)
+        self.has_heard_learner = True
+
+    def _adopt(self, manifest_json: str) -> None:
+        try:
+            manifest = Manifest.from_json(manifest_json, "The learner's manifest")
+        except Refusal as refusal:
+            raise ValueError(str(refusal)) from None
+        if manifest.run_id != self._status.run_id:
+            self._status = RunStatus(run_id=manifest.run_id)
+        if self.shelf is None or self.shelf.run_id != manifest.run_id:
+            self.shelf = WeightShelf(manifest.run_id)
+        settings = manifest.settings
+        self._status.agent, self._status.env = settings.agent_name, settings.env.name
+        self._status.target_steps = settings.run.steps
+        self._manifest_json, self._digest = manifest_json, manifest.digest
+
+    def _count_steps(self, steps: int) -> None:
+        counts, now = self._step_counts, time.monotonic()
+        if counts and steps < counts[-1][1]:
+            counts.clear()
+        counts.append((now, steps))
+        while counts[0][0] < now - _RATE_SECONDS:
+            counts.popleft()
+
+    def _step_rate(self) -> float:
+        counts = self._step_counts
+        if len(counts) < 2 or time.monotonic() - counts[-1][0] > _RATE_SECONDS / 4:
+            return 0.0
+        (then, before), (now, after) = counts[0], counts[-1]
+        return (after - before) / max(now - then, 1e-9)

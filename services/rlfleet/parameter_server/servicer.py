@@ -1,0 +1,70 @@
+"""The parameter server's gRPC handlers."""
+
+import ipaddress
+import math
+from collections.abc import Callable, Iterator
+from urllib.parse import unquote
+
+import grpc
+
+from rlfleet.parameter_server.registry import RunRegistry
+from rlfleet.parameter_server.shelf import WeightShelf
+from rlfleet.wire.limits import HOLD_SECONDS
+from rlfleet.wire.messages import Weights, to_version
+from rlfleet.wire.transport import join_address
+from rlfleet.wire.v1 import parameter_server_pb2 as pb
+from rlfleet.wire.v1.parameter_server_pb2_grpc import ParameterServerServicer
+
+
+class ParameterServer(ParameterServerServicer):
+    def __init__(self, registry: RunRegistry, may_report_finish: Callable[[], bool]) -> None:
+        self._registry = registry
+        self._may_report_finish = may_report_finish
+
+    def Heartbeat(
+        self, request: pb.HeartbeatRequest, context: grpc.ServicerContext
+    ) -> pb.HeartbeatResponse:
+        try:
+            reply = self._registry.heartbeat(request, _reachable(request.address, context.peer()))
+        except (ValueError, OverflowError) as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, " ".join(str(error).split())[:500])
+        if reply.state == "finished" and not self._may_report_finish():
+            reply.state = "starting"
+        return reply
+
+    def PublishWeights(
+        self, request_iterator: Iterator[pb.WeightsPiece], context: grpc.ServicerContext
+    ) -> pb.PublishWeightsResponse:
+        try:
+            weights = Weights.from_pieces(request_iterator)
+            if weights is None or not math.isfinite(weights.score or 0.0):
+                raise ValueError("weights need a header, data and a finite score")
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        self._shelf(weights.run_id, context).put(weights)
+        return pb.PublishWeightsResponse()
+
+    def PullWeights(
+        self, request: pb.PullWeightsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.WeightsPiece]:
+        weights = self._shelf(request.run_id, context).newer_than(
+            to_version(request.newer_than),
+            best=request.kind == pb.WEIGHTS_KIND_BEST,
+            timeout=HOLD_SECONDS,
+        )
+        if weights is not None:
+            yield from weights.pieces()
+
+    def _shelf(self, run_id: str, context: grpc.ServicerContext) -> WeightShelf:
+        shelf = self._registry.shelf
+        if shelf is None or shelf.run_id != run_id:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no learner has announced this run")
+        return shelf
+
+
+def _reachable(address: str, peer: str) -> str:
+    """Completes ":port" with the caller's host, unless that is this machine's loopback."""
+    if not address.startswith(":"):
+        return address
+    host = ipaddress.ip_address(unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]"))
+    return address if host.is_loopback else join_address(str(host), int(address[1:]))

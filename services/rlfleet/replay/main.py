@@ -1,0 +1,102 @@
+"""Replay's loop."""
+
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+from rlfleet.core.manifest import Manifest
+from rlfleet.replay.exchange import Exchange
+from rlfleet.replay.memory_store import MemoryStore
+from rlfleet.replay.metrics import ReplayCollector
+from rlfleet.replay.redis_store import RedisStore
+from rlfleet.replay.servicer import Replay
+from rlfleet.replay.store import Store, StoreUnavailable
+from rlfleet.runtime.allocator import share_one_arena
+from rlfleet.runtime.limits import available_memory
+from rlfleet.runtime.member import Member
+from rlfleet.runtime.options import ServiceOptions
+from rlfleet.runtime.service import POLL_SECONDS, Service
+from rlfleet.runtime.waits import Wait
+from rlfleet.wire.limits import MAX_REPLAY_MESSAGE_BYTES
+from rlfleet.wire.v1.replay_pb2_grpc import add_ReplayServicer_to_server
+
+_MAINTENANCE_SECONDS = 0.5
+# Of free memory, for the in-process store. The rest is for the index and for calls in flight.
+_IN_PROCESS_SHARE = 0.75
+_LOCK_PATIENCE_SECONDS = 30
+
+
+def run(service: Service) -> None:
+    share_one_arena()
+    options, servicer = service.options, Replay()
+    totals: Counter[str] = Counter()
+    service.registry.register(ReplayCollector(service.figures, totals))
+    service.listen(
+        lambda server: add_ReplayServicer_to_server(servicer, server),
+        max_message_bytes=MAX_REPLAY_MESSAGE_BYTES,
+    )
+    member = Member(service, address=options.advertise or f":{service.grpc_port}")
+    stores = _Stores(options)
+
+    def serve(manifest: Manifest) -> None:
+        servicer.exchange = exchange = Exchange(manifest, stores.for_run(manifest), totals)
+        try:
+            _maintain_forever(exchange, member)
+        finally:
+            service.figures.update(exchange.figures())
+            servicer.exchange = None
+            with suppress(StoreUnavailable):
+                exchange.close()
+
+    with ExitStack() as stack:
+        if options.folder:
+            lock = options.folder.locked("replay", patience_seconds=_LOCK_PATIENCE_SECONDS)
+            stack.enter_context(lock)
+        stack.callback(stores.close)
+        stack.enter_context(member.joined())
+        member.follow(serve)
+
+
+def _maintain_forever(exchange: Exchange, member: Member) -> None:
+    service = member.service
+    while True:
+        try:
+            exchange.maintain(member.tick)
+            service.waits.set(None)
+        except StoreUnavailable as error:
+            service.waits.set(Wait("redis", str(error)))
+        service.figures.update(exchange.figures())
+        for _ in range(round(_MAINTENANCE_SECONDS / POLL_SECONDS)):
+            member.tick()
+            time.sleep(POLL_SECONDS)
+
+
+class _Stores:
+    """Keeps a run's store open across changes of its other settings."""
+
+    def __init__(self, options: ServiceOptions) -> None:
+        self._options = options
+        self._store: Store | None = None
+        self._opened_for: tuple[str, str | None] | None = None
+
+    def for_run(self, manifest: Manifest) -> Store:
+        options = self._options
+        url = options.redis_url or manifest.settings.replay.redis_url
+        if self._store is None or self._opened_for != (manifest.run_id, url):
+            self.close()
+            self._opened_for = manifest.run_id, url
+            if url:
+                self._store = RedisStore(manifest.run_id, url, options.redis_password)
+            else:
+                self._store = MemoryStore(
+                    manifest.run_id,
+                    capacity=manifest.budgets.replay_bytes
+                    or int(available_memory() * _IN_PROCESS_SHARE),
+                    path=options.folder.saved_replay if options.folder else None,
+                )
+        return self._store
+
+    def close(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()

@@ -1,0 +1,95 @@
+"""The store inside replay's own process, saved to a file on a clean stop."""
+
+import json
+import logging
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from rlfleet.core.files import replacing
+from rlfleet.core.manifest import check_format
+from rlfleet.replay.store import Store
+
+log = logging.getLogger(__name__)
+
+SAVED_REPLAY_FORMAT = 1
+# After one JSON line, each entry is this head, then the key, then the value.
+_ENTRY_HEAD = struct.Struct("<HII")  # key length, value length, CRC-32 of key and value
+# Two bytes objects, their allocator's rounding, and a slot in a dictionary with room to grow.
+_ENTRY_OVERHEAD = 180
+
+
+class MemoryStore(Store):
+    def __init__(self, run_id: str, *, capacity: int | None, path: Path | None = None) -> None:
+        self._run_id = run_id
+        self._capacity = capacity
+        self._path = path
+        self._entries: dict[bytes, bytes] = {}
+        if path is not None and path.is_file():
+            with path.open("rb") as file:
+                self._load(file)
+
+    def put(self, entries: Mapping[bytes, bytes]) -> None:
+        self._entries.update(entries)
+
+    def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return [self._entries.get(key) for key in keys]
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._entries.pop(key, None)
+
+    def keys(self) -> Iterator[bytes]:
+        return iter(list(self._entries))
+
+    def footprint(self, key: bytes, value: bytes) -> int:
+        return len(key) + len(value) + _ENTRY_OVERHEAD
+
+    def capacity(self, held_bytes: int) -> int | None:
+        return self._capacity
+
+    def close(self) -> None:
+        if self._path is None or not self._entries:
+            return
+        header = {"format_version": SAVED_REPLAY_FORMAT, "run_id": self._run_id}
+        try:
+            with replacing(self._path) as file:
+                file.write(json.dumps(header).encode() + b"\n")
+                for key, value in self._entries.items():
+                    file.write(_ENTRY_HEAD.pack(len(key), len(value), _checksum(key, value)) + key)
+                    file.write(value)
+        except OSError as error:
+            log.warning(
+                "Could not save replay to %s: %s. A resumed run will collect it again.",
+                self._path,
+                error.strerror,
+            )
+
+    def _load(self, file: BinaryIO) -> None:
+        try:
+            header = json.loads(file.readline(1024))
+            check_format(header["format_version"], SAVED_REPLAY_FORMAT, str(self._path))
+            if header["run_id"] != self._run_id:
+                log.warning("%s belongs to another run, and is not used.", self._path)
+                return
+            self._load_entries(file)
+        except (ValueError, KeyError, TypeError, struct.error):
+            log.warning("%s is damaged. Replay keeps the part before the damage.", self._path)
+
+    def _load_entries(self, file: BinaryIO) -> None:
+        assert self._path is not None
+        size = self._path.stat().st_size
+        # The oldest come first, so those are what a smaller budget passes over.
+        while head := file.read(_ENTRY_HEAD.size):
+            key_length, value_length, checksum = _ENTRY_HEAD.unpack(head)
+            key, value = file.read(key_length), file.read(min(value_length, size))
+            if checksum != _checksum(key, value):
+                raise ValueError
+            if self._capacity is None or size - file.tell() < self._capacity:
+                self._entries[key] = value
+
+
+def _checksum(key: bytes, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(key))

@@ -1,0 +1,52 @@
+"""Replay's gRPC handlers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from rlfleet.replay.exchange import Exchange
+from rlfleet.replay.pool import NoRoom
+from rlfleet.replay.store import StoreUnavailable
+from rlfleet.wire.limits import PIECE_BYTES
+from rlfleet.wire.v1 import replay_pb2 as pb
+from rlfleet.wire.v1.replay_pb2_grpc import ReplayServicer
+
+
+class Replay(ReplayServicer):
+    def __init__(self) -> None:
+        self.exchange: Exchange | None = None
+
+    def Insert(self, request: pb.InsertRequest, context: grpc.ServicerContext) -> pb.InsertResponse:
+        with self._exchange_for(request.run_id, context) as exchange:
+            return exchange.insert(request)
+
+    def Sample(
+        self, request: pb.SampleRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.SampleResponse]:
+        with self._exchange_for(request.run_id, context) as exchange:
+            message, chunks = exchange.sample(request)
+        size = 0
+        for chunk in chunks:
+            if size >= PIECE_BYTES:
+                yield message
+                message, size = pb.SampleResponse(), 0
+            message.chunks.append(chunk)
+            size += len(chunk)
+        yield message
+
+    @contextmanager
+    def _exchange_for(self, run_id: str, context: grpc.ServicerContext) -> Iterator[Exchange]:
+        exchange = self.exchange
+        if exchange is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it has no run yet")
+        if run_id != exchange.run_id:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another run")
+        try:
+            yield exchange
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except StoreUnavailable as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"it is waiting for {error}")
+        except NoRoom as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

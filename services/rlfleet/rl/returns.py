@@ -1,0 +1,41 @@
+"""Targets for value learning.
+
+Row t is a transition: its reward and discount follow action t, and `next_values[t]` belongs to the
+observation that it led to. A discount of zero is a terminal. `valid` is false for padding.
+"""
+
+import torch
+from torch import Tensor
+
+from rlfleet.rl.rescaling import rescale, unrescale
+
+
+def n_step_returns(
+    *, rewards: Tensor, discounts: Tensor, next_values: Tensor, valid: Tensor, n: int
+) -> Tensor:
+    """Returns of n steps, or of fewer where the valid rows end. All tensors are [T, B]."""
+    returns = torch.addcmul(rewards, discounts, next_values)
+    for _ in range(min(n, len(rewards)) - 1):
+        tails = torch.where(valid[1:], returns[1:], next_values[:-1])
+        returns[:-1] = torch.addcmul(rewards[:-1], discounts[:-1], tails)
+    return returns
+
+
+def double_q_values(*, online_q: Tensor, target_q: Tensor) -> Tensor:
+    """The target network's value of the online network's choice. Actions are the last axis."""
+    return target_q.gather(-1, online_q.argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def rescaled_n_step_targets(
+    *, rewards: Tensor, discounts: Tensor, next_values: Tensor, valid: Tensor, n: int
+) -> Tensor:
+    """As `n_step_returns`, with `next_values` and the result in rescaled space."""
+    return rescale(
+        n_step_returns(
+            rewards=rewards,
+            discounts=discounts,
+            next_values=unrescale(next_values),
+            valid=valid,
+            n=n,
+        )
+    )

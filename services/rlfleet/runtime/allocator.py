@@ -1,0 +1,24 @@
+"""Tuning glibc's allocator. With another C library, these do nothing."""
+
+import ctypes
+import platform
+
+from rlfleet.core.units import MIB
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def _mallopt(option: int, value: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def share_one_arena() -> None:
+    """Memory that one thread frees then serves the next, so resident memory follows real use."""
+    _mallopt(_ARENA_MAX, 1)
+
+
+def keep_freed_memory() -> None:
+    """Tensors are freed and made again on every step, and each fresh page costs a fault."""
+    _mallopt(_MMAP_THRESHOLD, 32 * MIB)
+    _mallopt(_TRIM_THRESHOLD, 256 * MIB)

@@ -1,0 +1,81 @@
+"""The read-only HTTP side of every service."""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+from pydantic import BaseModel
+
+from rlfleet.core.errors import Refusal
+
+
+class _Labelled(Collector):
+    """Adds the same labels to every series, so dashboards need no relabelling rules."""
+
+    def __init__(self, registry: CollectorRegistry, labels: Mapping[str, str]) -> None:
+        self._registry, self._labels = registry, labels
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            metric.samples = [
+                sample._replace(labels={**sample.labels, **self._labels})
+                for sample in metric.samples
+                if not sample.name.endswith("_created")
+            ]
+            yield metric
+
+
+def create_app(
+    *,
+    is_live: Callable[[], bool],
+    is_ready: Callable[[], bool],
+    status: Callable[[], BaseModel],
+    registry: CollectorRegistry,
+    labels: Mapping[str, str],
+) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    labelled = _Labelled(registry, labels)
+
+    def probe(passed: bool, failure: str) -> Response:
+        return PlainTextResponse("ok\n") if passed else PlainTextResponse(f"{failure}\n", 503)
+
+    @app.get("/livez")
+    async def livez() -> Response:
+        return probe(is_live(), "the service's loop is stuck")
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        return probe(is_ready(), "stopping")
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(labelled), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/status")
+    async def status_json() -> Response:
+        return Response(status().model_dump_json(), media_type="application/json")
+
+    return app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        if not host and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise Refusal(
+            f"Cannot listen on HTTP port {port}: {error.strerror}. "
+            "Stop what uses it, or set RLFLEET_HTTP_PORT."
+        ) from None
+
+
+def serve_forever(app: FastAPI, listener: socket.socket) -> None:
+    """Off the main thread, uvicorn leaves signals alone."""
+    config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
+    uvicorn.Server(config).run([listener])

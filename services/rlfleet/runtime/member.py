@@ -1,0 +1,165 @@
+"""A service's membership of a run: its heartbeats, and what they tell it."""
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest, Version
+from rlfleet.runtime.service import Service
+from rlfleet.runtime.waits import Wait
+from rlfleet.runtime.watchdog import DEFAULT_PATIENCE_SECONDS
+from rlfleet.wire.calls import Unreachable, WrongToken
+from rlfleet.wire.clients import ParameterServerClient, ReplayClient
+from rlfleet.wire.messages import to_version
+from rlfleet.wire.v1 import parameter_server_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 1.0
+_STARTING_PERIOD_SECONDS = 0.25
+
+
+class _RunChanged(BaseException):
+    """Unwinds work on a run that has finished, or whose manifest was replaced."""
+
+
+@dataclass(frozen=True)
+class RunView:
+    """The parameter server's latest word."""
+
+    state: str = "starting"
+    manifest: Manifest | None = None
+    slot: int = 0
+    fleet_size: int = 1
+    restarts: int = 0
+    replay_address: str = ""
+    latest: Version = Version()  # noqa: RUF009 (a tuple)
+    best_score: float | None = None
+
+
+class Member:
+    def __init__(self, service: Service, *, address: str = "") -> None:
+        options = service.options
+        self.service = service
+        self.client = ParameterServerClient(
+            options.parameter_server, options.credentials, service.meter
+        )
+        self.view = RunView()
+        self.announcement: Callable[[], pb.Announcement | None] = lambda: None
+        self.trouble: str | None = "no answer yet"
+        """Why the last heartbeat failed."""
+        self._id = uuid.uuid4().hex
+        self._address = address
+        self._digest = ""
+        self._was_accepted = False
+        self._working_on: Manifest | None = None
+        self._left = threading.Event()
+        self._beating = threading.Lock()
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        self.service.spawn("heartbeat", self._beat_until_left)
+        try:
+            yield
+        finally:
+            self._left.set()
+            with suppress(Refusal):
+                self.beat()
+
+    def replay_client(self) -> ReplayClient:
+        service = self.service
+        return ReplayClient(
+            lambda: self.view.replay_address, service.options.credentials, service.meter
+        )
+
+    def follow(self, work: Callable[[Manifest], None]) -> None:
+        """Does `work` for each manifest in turn, until the run finishes. `work` calls `tick`."""
+        while True:
+            self.service.wait_until(self._has_news, self._reason_for_no_work)
+            view = self.view
+            if view.state == "finished" or view.manifest is None:
+                log.info("The run has finished.")
+                return
+            self._working_on = view.manifest
+            with suppress(_RunChanged):
+                work(view.manifest)
+            self.service.waits.set(None)
+            self.service.pulse.expect(DEFAULT_PATIENCE_SECONDS)
+
+    def tick(self) -> None:
+        self.service.tick()
+        view = self.view
+        if view.manifest is not self._working_on or view.state == "finished":
+            raise _RunChanged
+
+    def blame(self, wait: Wait) -> Wait:
+        """`wait`, unless the real cause is that the parameter server does not answer."""
+        if trouble := self.trouble:
+            return Wait("parameter_server", f"the parameter server ({trouble})")
+        return wait
+
+    def beat(self) -> bool:
+        """One heartbeat, now. Returns whether it was answered."""
+        with self._beating:
+            request = pb.HeartbeatRequest(
+                member_id=self._id,
+                report=pb.ServiceReport(**self.service.report().model_dump()),
+                manifest_digest=self._digest,
+                announcement=self.announcement(),
+                address=self._address,
+                leaving=self._left.is_set(),
+            )
+            try:
+                self._hear(self.client.heartbeat(request))
+            except Unreachable as error:
+                if isinstance(error, WrongToken) and not self._was_accepted:
+                    raise Refusal(
+                        f"The parameter server at {error}. Give every service of a run the same "
+                        "RLFLEET_TOKEN_FILE, and check RLFLEET_PARAMETER_SERVER."
+                    ) from None
+                if self.trouble is None and not self._left.is_set():
+                    log.info("Lost the parameter server, and going on without it (%s).", error)
+                self.trouble = str(error)
+                return False
+            self.trouble, self._was_accepted = None, True
+            return True
+
+    def _beat_until_left(self) -> None:
+        while not self._left.is_set():
+            self.beat()
+            is_starting = self.view.state == "starting"
+            self._left.wait(_STARTING_PERIOD_SECONDS if is_starting else _PERIOD_SECONDS)
+
+    def _hear(self, reply: pb.HeartbeatResponse) -> None:
+        # A parameter server that has just restarted knows less than its members do.
+        manifest, replay = self.view.manifest, reply.replay_address or self.view.replay_address
+        if reply.manifest_json:
+            manifest = Manifest.from_json(reply.manifest_json, "The parameter server's manifest")
+            self._digest = reply.manifest_digest
+        if replay.startswith(":"):
+            replay = self.client.address.rpartition(":")[0] + replay
+        self.view = RunView(
+            state=reply.state,
+            manifest=manifest,
+            slot=reply.slot,
+            fleet_size=max(1, reply.fleet_size),
+            restarts=reply.restarts,
+            replay_address=replay,
+            latest=to_version(reply.latest),
+            best_score=reply.best_score if reply.HasField("best_score") else None,
+        )
+
+    def _has_news(self) -> bool:
+        view = self.view
+        if view.state == "finished":
+            return not self.service.options.idle_when_done
+        return view.manifest is not None
+
+    def _reason_for_no_work(self) -> Wait:
+        if self.view.state == "finished":
+            return Wait("run_ended", "a learner to continue the finished run")
+        return self.blame(Wait("manifest", "a learner to describe the run"))

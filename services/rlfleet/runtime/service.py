@@ -1,0 +1,179 @@
+"""The shell that every service runs in."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from prometheus_client import CollectorRegistry
+from pydantic import BaseModel
+
+from rlfleet.core.errors import EXIT_FAILED, Refusal, RunFailure
+from rlfleet.core.status import ServiceStatus
+from rlfleet.runtime import http
+from rlfleet.runtime.limits import container_memory, process_usage
+from rlfleet.runtime.options import ServiceOptions
+from rlfleet.runtime.resource_metrics import register_resource_metrics
+from rlfleet.runtime.stopping import Stopping, StopRequest
+from rlfleet.runtime.waits import Wait, Waits
+from rlfleet.runtime.watchdog import Pulse, watch
+from rlfleet.wire.calls import CallMeter
+from rlfleet.wire.limits import MAX_PARAMETER_MESSAGE_BYTES
+from rlfleet.wire.transport import create_server
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The longest that a loop blocks between two ticks.
+POLL_SECONDS = 0.1
+# Between two tries to reach a peer that is away.
+RETRY_SECONDS = 0.25
+
+
+class Service:
+    """Servers, metrics, waits and liveness. The role's loop calls `tick` as it turns."""
+
+    def __init__(self, options: ServiceOptions, stop: StopRequest) -> None:
+        self.options = options
+        self.stop = stop
+        self.pulse = Pulse()
+        self.waits = Waits()
+        self.figures: dict[str, float] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self.waits)
+        register_resource_metrics(self.registry, uses_gpu=options.role == "learner")
+        self.meter = CallMeter(self.registry)
+        self.grpc_port = self.http_port = 0
+        self._health = health.HealthServicer()
+        self._server: grpc.Server | None = None
+        self._failure: BaseException | None = None
+
+    def listen(
+        self,
+        add_handlers: Callable[[grpc.Server], None] = lambda _: None,
+        *,
+        status: Callable[[], BaseModel] | None = None,
+        max_message_bytes: int = MAX_PARAMETER_MESSAGE_BYTES,
+    ) -> None:
+        options = self.options
+        self._server, self.grpc_port = create_server(
+            options.host,
+            options.grpc_port,
+            options.credentials,
+            max_message_bytes=max_message_bytes,
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        add_handlers(self._server)
+        self._server.start()
+
+        listener = http.listen(options.host, options.http_port)
+        self.http_port = listener.getsockname()[1]
+        app = http.create_app(
+            is_live=lambda: self.pulse.overdue_seconds <= 0,
+            is_ready=lambda: not self.stop.made,
+            status=status or self.report,
+            registry=self.registry,
+            labels={"run": options.run_name, "role": options.role},
+        )
+        self.spawn("http", lambda: http.serve_forever(app, listener))
+        log.info("Listening for gRPC on port %d and HTTP on %d.", self.grpc_port, self.http_port)
+
+    def spawn(self, name: str, work: Callable[[], object]) -> threading.Thread:
+        """A background thread. If it fails, the next `tick` raises its error."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = self._failure or error
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def tick(self) -> None:
+        self.pulse.beat()
+        if self._failure is not None:
+            raise self._failure
+        if self.stop.made:
+            raise Stopping
+
+    def wait_for(
+        self,
+        poll: Callable[[float], T | None],
+        reason: Callable[[], Wait | None],
+        tick: Callable[[], None] | None = None,
+    ) -> T:
+        """Calls `poll(timeout)` until it gives something, and names the wait meanwhile."""
+        result = poll(0)
+        try:
+            while result is None:
+                self.waits.set(reason())
+                (tick or self.tick)()
+                result = poll(POLL_SECONDS)
+        finally:
+            self.waits.set(None)
+        return result
+
+    def wait_until(
+        self,
+        condition: Callable[[], bool],
+        reason: Callable[[], Wait | None],
+        tick: Callable[[], None] | None = None,
+    ) -> None:
+        def poll(timeout: float) -> bool | None:
+            time.sleep(timeout)
+            return condition() or None
+
+        self.wait_for(poll, reason, tick)
+
+    def report(self) -> ServiceStatus:
+        usage, container = process_usage(), container_memory()
+        wait, age = self.waits.current()
+        return ServiceStatus(
+            role=self.options.role,
+            name=self.options.name,
+            pid=os.getpid(),
+            restarts=self.options.restarts,
+            waiting_on=wait.name if wait else None,
+            waiting_detail=wait.detail if wait else None,
+            waiting_seconds=age,
+            wait_shares=self.waits.recent_shares(),
+            cpu_seconds=usage.cpu_seconds,
+            memory_bytes=usage.memory_bytes,
+            peak_memory_bytes=usage.peak_memory_bytes,
+            memory_limit_bytes=container.limit_bytes if container else None,
+            figures=dict(self.figures),
+        )
+
+    def run(self, main: Callable[["Service"], None]) -> int:
+        """Runs a role to its end, and returns the exit code. A refusal is left to the caller."""
+        self.spawn("watchdog", lambda: watch(self.pulse, self.stop, self.waits.review))
+        try:
+            main(self)
+        except Stopping:
+            log.info("Stopped on request.")
+            return self.options.stop_exit_code
+        except Refusal:
+            raise
+        except RunFailure as failure:
+            log.error("%s", failure, exc_info=failure.__cause__)
+            return EXIT_FAILED
+        except Exception as error:
+            log.exception("%s: %s", type(error).__name__, error)
+            return EXIT_FAILED
+        finally:
+            self.close()
+        return 0
+
+    def close(self) -> None:
+        """Stops taking calls, and gives those in flight a moment."""
+        self.stop.make()
+        self._health.enter_graceful_shutdown()
+        if self._server is not None:
+            self._server.stop(grace=0.2).wait()

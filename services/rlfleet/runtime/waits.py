@@ -1,0 +1,104 @@
+"""Named waits: what a service's loop is waiting for, and how much of its time that takes."""
+
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+log = logging.getLogger(__name__)
+
+WaitName = Literal[
+    "parameter_server",
+    "manifest",
+    "replay",
+    "weights",
+    "rate_limit",
+    "warm_up",
+    "experience",
+    "redis",
+    "run_ended",
+]
+
+_LONG_SECONDS = 10
+_REMINDER_SECONDS = 60
+_RECENT_SECONDS = 10
+# Waiting for these is a normal part of a run, however long it takes.
+_EXPECTED: tuple[WaitName, ...] = ("warm_up", "rate_limit", "run_ended")
+
+
+class Wait(NamedTuple):
+    name: WaitName
+    detail: str
+    """Reads on from "waiting for"."""
+
+
+class Waits(Collector):
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._current: Wait | None = None
+        self._since = self._log_at = 0.0
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._snapshots: deque[tuple[float, dict[str, float]]] = deque([(clock(), {})])
+
+    def set(self, wait: Wait | None) -> None:
+        """Setting the same name again continues the wait, with a new detail."""
+        with self._lock:
+            old, self._current = self._current, wait
+            if (old and old.name) == (wait and wait.name):
+                return
+            now = self._clock()
+            if old:
+                self._totals[old.name] += now - self._since
+            self._since, self._log_at = now, now + _LONG_SECONDS
+
+    def current(self) -> tuple[Wait | None, float]:
+        """The wait and its age in seconds."""
+        with self._lock:
+            return self._current, self._clock() - self._since if self._current else 0.0
+
+    def totals(self) -> dict[str, float]:
+        with self._lock:
+            totals: dict[str, float] = dict(self._totals)
+            if self._current:
+                name = self._current.name
+                totals[name] = totals.get(name, 0.0) + self._clock() - self._since
+            return totals
+
+    def recent_shares(self) -> dict[str, float]:
+        then, before = self._snapshots[0]
+        span = max(self._clock() - then, 1e-9)
+        spent = {name: total - before.get(name, 0.0) for name, total in self.totals().items()}
+        return {name: min(1.0, seconds / span) for name, seconds in spent.items() if seconds > 0}
+
+    def review(self) -> None:
+        """Call about once a second: keeps the shares recent, and logs a long wait."""
+        now = self._clock()
+        self._snapshots.append((now, self.totals()))
+        while len(self._snapshots) > 2 and self._snapshots[0][0] < now - _RECENT_SECONDS:
+            self._snapshots.popleft()
+        wait, age = self.current()
+        if wait and now >= self._log_at:
+            self._log_at = float("inf") if wait.name == "run_ended" else now + _REMINDER_SECONDS
+            level = logging.INFO if wait.name in _EXPECTED else logging.WARNING
+            log.log(level, "Waiting %.0f s for %s.", age, wait.detail)
+
+    def collect(self) -> Iterator[Metric]:
+        ages = GaugeMetricFamily(
+            "rlfleet_waiting_seconds", "Age of the current wait, or 0.", labels=["wait"]
+        )
+        spent = CounterMetricFamily(
+            "rlfleet_wait_seconds", "Time spent in each named wait.", labels=["wait"]
+        )
+        (wait, age), totals = self.current(), self.totals()
+        for name in get_args(WaitName):
+            ages.add_metric([name], age if wait and wait.name == name else 0.0)
+            spent.add_metric([name], totals.get(name, 0.0))
+        yield ages
+        yield spent

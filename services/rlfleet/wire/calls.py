@@ -1,0 +1,60 @@
+"""One attempt at a call: timed, counted, and its errors sorted by what the caller should do."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from rlfleet.core.errors import RunFailure
+
+_HOPELESS = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
+
+
+class Unreachable(Exception):
+    """The peer is away or not ready. The caller names the wait and tries again."""
+
+
+class WrongToken(Unreachable):
+    """The peer belongs to another run."""
+
+
+class CallMeter:
+    def __init__(self, registry: CollectorRegistry | None = None) -> None:
+        self._durations = Histogram(
+            "rlfleet_rpc_duration_seconds",
+            "Time of calls that this service made, including time held by the rate limiter.",
+            ["method"],
+            buckets=(0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.25, 5, 30),
+            registry=registry,
+        )
+        self._errors = Counter(
+            "rlfleet_rpc_errors",
+            "Calls of this service that failed.",
+            ["method", "code"],
+            registry=registry,
+        )
+
+    @contextmanager
+    def attempt(self, method: str, address: str) -> Iterator[None]:
+        # So that the series exists, and a rate sees the first error.
+        self._errors.labels(method, grpc.StatusCode.UNAVAILABLE.name)
+        started = time.monotonic()
+        try:
+            yield
+        except grpc.RpcError as error:
+            code, details = error.code(), error.details() or ""
+            self._errors.labels(method, code.name).inc()
+            if code in _HOPELESS:
+                raise RunFailure(f"{address} rejected {method}: {details}") from None
+            if code == grpc.StatusCode.UNAUTHENTICATED:
+                raise WrongToken(f"{address} does not accept this token") from None
+            # gRPC's own messages end with the part that matters.
+            cause = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+            raise Unreachable(f"{address}: {cause[:300] or code.name}") from None
+        self._durations.labels(method).observe(time.monotonic() - started)

@@ -1,0 +1,111 @@
+"""Clients of the parameter server and of replay. Each call is one attempt, with a deadline."""
+
+from collections.abc import Callable
+
+import grpc
+
+from rlfleet.core.manifest import Version
+from rlfleet.wire import limits
+from rlfleet.wire.calls import CallMeter, Unreachable
+from rlfleet.wire.messages import Weights, from_version
+from rlfleet.wire.transport import Credentials, open_channel
+from rlfleet.wire.v1 import parameter_server_pb2 as parameter_pb
+from rlfleet.wire.v1 import replay_pb2 as replay_pb
+from rlfleet.wire.v1.parameter_server_pb2_grpc import ParameterServerStub
+from rlfleet.wire.v1.replay_pb2_grpc import ReplayStub
+
+
+class ParameterServerClient:
+    def __init__(self, address: str, credentials: Credentials, meter: CallMeter) -> None:
+        self.address = address
+        self._metadata = credentials.metadata
+        self._meter = meter
+        self._channel = open_channel(
+            address, credentials, max_message_bytes=limits.MAX_PARAMETER_MESSAGE_BYTES
+        )
+        self._stub = ParameterServerStub(self._channel)
+
+    def heartbeat(self, request: parameter_pb.HeartbeatRequest) -> parameter_pb.HeartbeatResponse:
+        with self._meter.attempt("Heartbeat", self.address):
+            return self._stub.Heartbeat(
+                request, timeout=limits.HEARTBEAT_DEADLINE_SECONDS, metadata=self._metadata
+            )
+
+    def publish(self, weights: Weights) -> None:
+        with self._meter.attempt("PublishWeights", self.address):
+            self._stub.PublishWeights(
+                weights.pieces(), timeout=limits.TRANSFER_DEADLINE_SECONDS, metadata=self._metadata
+            )
+
+    def pull(self, run_id: str, newer_than: Version, *, best: bool = False) -> Weights | None:
+        request = parameter_pb.PullWeightsRequest(
+            run_id=run_id,
+            kind=parameter_pb.WEIGHTS_KIND_BEST if best else parameter_pb.WEIGHTS_KIND_LATEST,
+            newer_than=from_version(newer_than),
+        )
+        with self._meter.attempt("PullWeights", self.address):
+            return Weights.from_pieces(
+                self._stub.PullWeights(
+                    request, timeout=limits.TRANSFER_DEADLINE_SECONDS, metadata=self._metadata
+                )
+            )
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class ReplayClient:
+    """Follows replay when a restart moves it. For use by one thread."""
+
+    def __init__(
+        self, find_address: Callable[[], str], credentials: Credentials, meter: CallMeter
+    ) -> None:
+        self._find_address = find_address
+        self._credentials = credentials
+        self._meter = meter
+        self._address = ""
+        self._channel: grpc.Channel | None = None
+
+    def insert(self, request: replay_pb.InsertRequest) -> replay_pb.InsertResponse:
+        stub = self._connect()
+        with self._meter.attempt("Insert", self._address):
+            return stub.Insert(
+                request,
+                timeout=limits.TRANSFER_DEADLINE_SECONDS,
+                metadata=self._credentials.metadata,
+            )
+
+    def sample(
+        self, request: replay_pb.SampleRequest
+    ) -> tuple[replay_pb.SampleResponse, list[bytes]]:
+        """The first message, and the chunks of all of them."""
+        stub = self._connect()
+        with self._meter.attempt("Sample", self._address):
+            messages = stub.Sample(
+                request,
+                timeout=limits.TRANSFER_DEADLINE_SECONDS,
+                metadata=self._credentials.metadata,
+            )
+            head = next(messages)
+            chunks = list(head.chunks)
+            for message in messages:
+                chunks.extend(message.chunks)
+            return head, chunks
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        self._address, self._channel = "", None
+
+    def _connect(self) -> ReplayStub:
+        address = self._find_address()
+        if not address:
+            raise Unreachable("no replay service has joined the run")
+        if address != self._address:
+            self.close()
+            self._address = address
+            self._channel = open_channel(
+                address, self._credentials, max_message_bytes=limits.MAX_REPLAY_MESSAGE_BYTES
+            )
+            self._stub = ReplayStub(self._channel)
+        return self._stub

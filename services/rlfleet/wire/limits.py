@@ -1,0 +1,22 @@
+"""How large messages may be, and how long calls may take."""
+
+from rlfleet.core.units import GIB, MIB
+
+MAX_REPLAY_MESSAGE_BYTES = 256 * MIB
+# Before compression, so that even noise fits in a message.
+MAX_INSERT_BYTES = 240 * MIB
+MAX_CHUNK_BYTES = 64 * MIB
+# Chunks of large observations hold fewer steps, to stay under this.
+PREFERRED_CHUNK_BYTES = 4 * MIB
+MAX_SAMPLE_ITEMS = 65_536
+
+MAX_PARAMETER_MESSAGE_BYTES = 8 * MIB
+MAX_WEIGHTS_BYTES = 2 * GIB
+# Weights and samples stream in pieces of about this size, because gRPC copies each message.
+PIECE_BYTES = 2 * MIB
+
+# A server holds a call that cannot go ahead for this long, then says why.
+HOLD_SECONDS = 1.0
+HEARTBEAT_DEADLINE_SECONDS = 3.0
+# Keepalive pings find a dead peer long before this.
+TRANSFER_DEADLINE_SECONDS = 120.0

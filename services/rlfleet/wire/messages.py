@@ -1,0 +1,76 @@
+"""Between protobuf messages and the types of `core`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from pydantic import BaseModel
+
+from rlfleet.core.manifest import Version
+from rlfleet.wire.limits import MAX_WEIGHTS_BYTES, PIECE_BYTES
+from rlfleet.wire.v1 import parameter_server_pb2 as pb
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+def to_model(message: Message, model: type[ModelT]) -> ModelT:
+    """For messages whose fields are named like the model's."""
+    fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    return model.model_validate(fields)
+
+
+def to_version(message: pb.Version) -> Version:
+    return Version(message.start, message.update)
+
+
+def from_version(version: Version) -> pb.Version:
+    return pb.Version(start=version.start, update=version.update)
+
+
+@dataclass(frozen=True)
+class Weights:
+    run_id: str
+    version: Version
+    data: bytes
+    """A safetensors file."""
+    score: float | None = None
+    """Set on the evaluator's best, and on no others."""
+
+    @property
+    def kind(self) -> pb.WeightsKind.ValueType:
+        return pb.WEIGHTS_KIND_LATEST if self.score is None else pb.WEIGHTS_KIND_BEST
+
+    def pieces(self) -> Iterator[pb.WeightsPiece]:
+        header = pb.WeightsHeader(
+            run_id=self.run_id,
+            kind=self.kind,
+            version=from_version(self.version),
+            size_bytes=len(self.data),
+            score=self.score or 0.0,
+        )
+        yield pb.WeightsPiece(header=header, data=self.data[:PIECE_BYTES])
+        for begin in range(PIECE_BYTES, len(self.data), PIECE_BYTES):
+            yield pb.WeightsPiece(data=self.data[begin : begin + PIECE_BYTES])
+
+    @classmethod
+    def from_pieces(cls, pieces: Iterable[pb.WeightsPiece]) -> "Weights | None":
+        """None for an empty stream. Raises ValueError for a malformed one."""
+        header, parts, size = None, [], 0
+        for piece in pieces:
+            if header is None:
+                header = pb.WeightsHeader()
+                header.CopyFrom(piece.header)
+                if not 0 < header.size_bytes <= MAX_WEIGHTS_BYTES:
+                    raise ValueError(f"weights must declare 1 to {MAX_WEIGHTS_BYTES} bytes")
+            parts.append(piece.data)
+            size += len(parts[-1])
+            if size > header.size_bytes or not parts[-1]:
+                break
+        if header is None:
+            return None
+        if size != header.size_bytes:
+            raise ValueError(f"weights declare {header.size_bytes} bytes, but {size} came")
+        score = header.score if header.kind == pb.WEIGHTS_KIND_BEST else None
+        return cls(header.run_id, to_version(header.version), b"".join(parts), score)

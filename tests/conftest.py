@@ -1,0 +1,59 @@
+import os
+
+import hypothesis
+import pytest
+
+from scripts.get_redis import MISSING, find_redis_server
+from tests.support.local_run import LocalRun
+from tests.support.redis_server import RedisServer
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not find_redis_server():
+        terminalreporter.write_sep("!", "Redis was not tested", red=True, bold=True)
+        terminalreporter.write_line(MISSING, red=True)
+
+
+@pytest.fixture
+def start_redis(tmp_path_factory):
+    """Starts a real server with the given options. CI fails where others skip."""
+    program = find_redis_server()
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(MISSING)
+    servers = []
+
+    def start(*options, password=None):
+        folder = tmp_path_factory.mktemp("redis")
+        servers.append(RedisServer(program, folder, options, password))
+        servers[-1].start()
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Starts `rlfleet train` with the given arguments, and ends whatever it leaves."""
+    runs = []
+
+    def start(*arguments, run_dir=None, **options):
+        runs.append(LocalRun(arguments, run_dir or tmp_path / "run", tmp_path, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.clean_up()

@@ -1,0 +1,118 @@
+"""Small environments with known answers."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Counting(gymnasium.Env):
+    """Its data proves its own order: it shows (its seed, episode, step), and pays the step."""
+
+    observation_space = spaces.Box(0, np.inf, (3,), np.float32)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, lengths=(5,), truncate=False):
+        self._lengths, self._truncate = lengths, truncate
+        self._name, self._episode, self._step = 0, -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self._name = seed % 2**20
+        self._episode, self._step = self._episode + 1, 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self._step += 1
+        is_over = self._step == self._lengths[self._episode % len(self._lengths)]
+        truncated = is_over and self._truncate
+        return self._observe(), float(self._step), is_over and not truncated, truncated, {}
+
+    def _observe(self):
+        return np.array([self._name, self._episode, self._step], np.float32)
+
+
+class Noise(gymnasium.Env):
+    """Random images, rewards and episode ends. The images do not compress."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, shape=(12, 12, 1), end_chance=0.1):
+        self.observation_space = spaces.Box(0, 255, tuple(shape), np.uint8)
+        self._end_chance = end_chance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        terminated, truncated = self.np_random.random(2) < self._end_chance / 2
+        return self._observe(), self.np_random.normal(), terminated, truncated, {}
+
+    def _observe(self):
+        return self.np_random.integers(256, size=self.observation_space.shape, dtype=np.uint8)
+
+
+class EndlessReward(gymnasium.Env):
+    """One state that pays 1 a step, cut off after 10. Its value is 1 / (1 - discount)."""
+
+    observation_space = spaces.Box(1, 1, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self._step = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self._step += 1
+        return np.ones(1, np.float32), 1.0, False, self._step == 10, {}
+
+
+class MemoryChain(gymnasium.Env):
+    """Shows a bit once. The last action earns +1 if it matches the bit, and -1 if not."""
+
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=6):
+        self._length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._bit, self._left = int(self.np_random.integers(2)), self._length
+        return np.array([2 * self._bit - 1, 1], np.float32), {}
+
+    def step(self, action):
+        self._left -= 1
+        reward = 0.0 if self._left else 1.0 if action == self._bit else -1.0
+        return (
+            np.array([0, self._left / self._length], np.float32),
+            reward,
+            not self._left,
+            False,
+            {},
+        )
+
+
+class Catch(gymnasium.Env):
+    """A ball falls down an image of 7 by 5. Catching it earns +1, and missing it -1."""
+
+    observation_space = spaces.Box(0, 255, (7, 5), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._row, self._column, self._paddle = 0, int(self.np_random.integers(5)), 2
+        return self._observe(), {}
+
+    def step(self, action):
+        self._paddle = min(4, max(0, self._paddle + action - 1))
+        self._row += 1
+        is_over = self._row == 6
+        reward = (1.0 if self._paddle == self._column else -1.0) if is_over else 0.0
+        return self._observe(), reward, is_over, False, {}
+
+    def _observe(self):
+        image = np.zeros((7, 5), np.uint8)
+        image[self._row, self._column] = image[6, self._paddle] = 255
+        return image
