@@ -32,12 +32,13 @@ def start_redis(tmp_path):
     containers = []
     (tmp_path / "password").write_text(PASSWORD + "\n")
 
-    def start(persistence, limit=LIMIT):
+    def start(persistence, limit=LIMIT, run_name="first", data="--volume=/data"):
         options = [
             *(f"--memory={limit}", f"--memory-swap={limit}", "--publish=127.0.0.1::6379"),
-            *("--user=999", "--read-only", "--tmpfs=/tmp", "--volume=/data", "--entrypoint=sh"),
+            *("--user=999", "--read-only", "--tmpfs=/tmp", data, "--entrypoint=sh"),
             f"--volume={CHART}/files/start-redis.sh:/start.sh:ro",
             f"--volume={tmp_path}/password:/password:ro",
+            f"--env=RLFLEET_RUN_NAME={run_name}",
             *("--env=REDIS_PASSWORD_FILE=/password", f"--env=REDIS_PERSISTENCE={persistence}"),
         ]
         containers.append(run("docker", "run", "-d", *options, IMAGE, "/start.sh").stdout.strip())
@@ -107,6 +108,15 @@ def test_what_survives_a_kill(start_redis, persistence, expected):
     run("docker", "kill", container)
     run("docker", "start", container)
     assert connect(container).get("chunk") == expected
+
+
+def test_a_new_run_starts_with_all_the_memory(start_redis):
+    first = start_redis("true")
+    connect(first).set("chunk", "steps")
+    run("docker", "stop", first)
+    second = start_redis("true", run_name="second", data=f"--volumes-from={first}")
+    assert connect(second).dbsize() == 0
+    assert len(run("docker", "exec", second, "ls", "/data").stdout.split()) == 1
 
 
 @pytest.mark.parametrize("password", [None, "wrong"])

@@ -20,6 +20,8 @@ container:
     - {name: http, containerPort: 8080}
   {{- include "rlfleet.httpProbes" (dict "live" "/livez" "ready" "/readyz") | nindent 2 }}
   env:
+    - name: RLFLEET_NAME
+      valueFrom: {fieldRef: {fieldPath: metadata.name}}
     - name: RLFLEET_PARAMETER_SERVER
       value: {{ include "rlfleet.fullname" $root }}-parameter-server:50051
     - name: RLFLEET_RUN_NAME

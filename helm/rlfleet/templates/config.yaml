@@ -1,6 +1,9 @@
 {{- $runName := include "rlfleet.runName" . }}
-{{- $identity := printf "%s on %s" .Values.config.agent.name .Values.config.env.name }}
-{{- with .Values.config.env.kwargs }}{{ $identity = printf "%s %s" $identity (toJson .) }}{{ end }}
+{{- /* The settings that a checkpoint depends on. */}}
+{{- $config := .Values.config }}
+{{- $identity := printf "%s on %s with the %s preset" $config.agent.name $config.env.name (dig "run" "preset" "fast" $config) }}
+{{- with $config.env.kwargs }}{{ $identity = printf "%s, env.kwargs %s" $identity (toJson .) }}{{ end }}
+{{- with $config.agent.network }}{{ $identity = printf "%s, agent.network %s" $identity (toJson .) }}{{ end }}
 
 {{- /* The learner would refuse too, but only after the running one had been stopped. */}}
 {{- $live := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-config" (include "rlfleet.fullname" .)) }}

@@ -6,6 +6,7 @@ container:
   env:
     - {name: REDIS_PASSWORD_FILE, value: /secrets/redis/password}
     - {name: REDIS_PERSISTENCE, value: {{ .Values.redis.persistence | quote }}}
+    - {name: RLFLEET_RUN_NAME, value: {{ include "rlfleet.runName" . | quote }}}
   ports:
     - {name: redis, containerPort: 6379}
   # Any reply passes, an error too. So a Redis that is loading is reachable, and replay can say so.
