@@ -1,0 +1,83 @@
+"""What must hold of a run wherever it is deployed. Compose and Helm each supply the verbs."""
+
+import time
+from abc import ABC, abstractmethod
+
+from tests.deploy.tools import wait_for
+
+# Kills the service from inside, as the kernel would, and leaves the container's init alone.
+SIGKILL = r"""
+for process in /proc/[0-9]*; do
+  case $(cat $process/comm) in rlfleet | redis-server) kill -9 ${process#/proc/} ;; esac
+done
+"""
+
+
+class Fleet(ABC):
+    @abstractmethod
+    def status(self):
+        """The parameter server's /status."""
+
+    @abstractmethod
+    def execute(self, role, *command, check=True):
+        """Run a command in the role's first container."""
+
+    @abstractmethod
+    def starts(self):
+        """For each role with a running container, something that changes when it restarts."""
+
+    def members(self, role):
+        return [service for service in self.status()["services"] if service["role"] == role]
+
+    def wait_for_state(self, state, seconds=120):
+        wait_for(f"the run is {state}", lambda: self.status()["state"] == state, seconds)
+
+    def wait_for_training(self, seconds=120):
+        """Updates and steps both advance, from figures that a live learner has reported."""
+        first = None
+
+        def has_advanced():
+            nonlocal first
+            status = self.status()
+            if status["state"] != "running" or not status["updates"]:
+                return False
+            if first is None or status["updates"] < first["updates"]:
+                first = status
+            # Enough that batches which the learner had fetched already cannot account for it.
+            more_updates = status["updates"] > first["updates"] + 20
+            return more_updates and status["env_steps"] > first["env_steps"] and status
+
+        return wait_for("training goes on", has_advanced, seconds)
+
+    def check_scaling(self, count, scale):
+        """Within 30 s of `scale()`, `count` actors have delivered steps and share the ladder."""
+        others = {role: start for role, start in self.starts().items() if role != "actor"}
+        began = time.monotonic()
+        scale()
+
+        def has_settled():
+            actors = [actor["figures"] for actor in self.members("actor")]
+            places = sorted((a.get("slot", -1), a.get("fleet_size", 0)) for a in actors)
+            is_spread = places == [(slot, count) for slot in range(count)]
+            rungs = {(a.get("epsilon_min"), a.get("epsilon_max")) for a in actors}
+            return is_spread and len(rungs) == count and all(a.get("env_steps") for a in actors)
+
+        wait_for(f"{count} actors deliver", has_settled, 30)
+        print(f"{time.monotonic() - began:5.1f} s  since the command")
+        assert time.monotonic() - began < 30
+        if count:
+            self.wait_for_training(30)
+        assert others.items() <= self.starts().items()
+
+    def check_recovery(self, role, kill=None):
+        """Training goes on within 30 s of the role's return, and nothing else restarts."""
+        others = self.starts()
+        before = others.pop(role)
+        if kill:
+            kill()
+        else:
+            self.execute(role, "sh", "-c", SIGKILL, check=False)
+        wait_for(f"{role} is back", lambda: self.starts().get(role, before) != before)
+        status = self.wait_for_training(30)
+        assert others.items() <= self.starts().items()
+        return status

@@ -1,0 +1,216 @@
+"""compose.yaml on a real Docker engine. The tests of a class share one run, and go in order."""
+
+import json
+import re
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from tests.deploy.fleet import Fleet
+from tests.deploy.tools import CHART, run, unique_name, wait_for
+
+pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
+
+TRAINING = ("parameter-server", "replay", "learner", "actor")
+# Few environments, because ALE takes a third of a CPU second to start each.
+PONG = {"replay": {"min_steps": "4k"}, "actor": {"envs": 4, "evaluation_episodes": 1}}
+
+
+class Compose(Fleet):
+    def __init__(self, folder):
+        self.config = folder / "run.yaml"
+        self.env = {
+            "COMPOSE_PROJECT_NAME": unique_name(),
+            "COMPOSE_FILE": "compose.yaml:tests/deploy/compose.test.yaml",
+            "COMPOSE_PROFILES": "evaluator",
+            "RLFLEET_CONFIG": str(self.config),
+            "STATUS_PORT": "0",
+            "PROMETHEUS_PORT": "0",
+        }
+
+    def __call__(self, *arguments, check=True):
+        return run("docker", "compose", *arguments, env=self.env, check=check)
+
+    def up(self, settings, *more):
+        self.config.write_text(json.dumps(settings))
+        self("up", "--detach", *TRAINING, *more)
+
+    def scale(self, count):
+        self("up", "--detach", "--scale", f"actor={count}", "actor")
+
+    def get(self, service, port, path):
+        address = self("port", service, port).stdout.strip()
+        with urllib.request.urlopen(f"http://{address}{path}", timeout=10) as reply:
+            return json.load(reply)
+
+    def status(self):
+        return self.get("parameter-server", 8080, "/status")
+
+    def query(self, promql):
+        path = f"/api/v1/query?{urllib.parse.urlencode({'query': promql})}"
+        return self.get("prometheus", 9090, path)["data"]["result"]
+
+    def execute(self, role, *command, check=True):
+        return self("exec", "-T", role, *command, check=check)
+
+    def states(self):
+        ids = self("ps", "--all", "--quiet").stdout.split()
+        containers = json.loads(run("docker", "inspect", *ids).stdout)
+        return {c["Config"]["Labels"]["com.docker.compose.service"]: c["State"] for c in containers}
+
+    def starts(self):
+        states = self.states().items()
+        return {role: state["StartedAt"] for role, state in states if state["Status"] == "running"}
+
+
+@pytest.fixture(scope="module")
+def compose(tmp_path_factory):
+    compose = Compose(tmp_path_factory.mktemp("compose"))
+    yield compose
+    print(compose("logs", "--tail=40", check=False).stdout)
+    compose("down", "--volumes", "--rmi=local", "--timeout=1")
+
+
+def model(*files):
+    options = [f"--file={name}" for name in ("compose.yaml", *files)]
+    return json.loads(run("docker", "compose", *options, "config", "--format=json").stdout)
+
+
+def test_every_service_is_bounded_checked_and_private():
+    services = model()["services"]
+    assert {*TRAINING, "redis", "prometheus", "grafana"} <= services.keys()
+    for service in services.values():
+        assert service["cpus"] and service["mem_limit"] == service["memswap_limit"]
+        assert service["healthcheck"]["test"] and service["read_only"]
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+
+
+def test_the_gpu_file_changes_only_the_learner():
+    plain, with_gpu = model()["services"], model("deploy/compose/gpu.yaml")["services"]
+    assert [name for name in plain if plain[name] != with_gpu[name]] == ["learner"]
+    assert with_gpu["learner"]["build"]["target"] == "cuda"
+    [device] = with_gpu["learner"]["deploy"]["resources"]["reservations"]["devices"]
+    assert device["capabilities"] == ["gpu"]
+
+
+def panel_queries():
+    for path in sorted((CHART / "files/dashboards").iterdir()):
+        for panel in json.loads(path.read_text())["panels"]:
+            for target in panel.get("targets", []):
+                query = target["expr"].replace("$run", "r2d2-pong")
+                title = f"{path.stem}: {panel['title']}: {target['legendFormat']}"
+                yield title, query.replace("$__rate_interval", "40s")
+
+
+class TestPong:
+    def test_it_trains(self, compose):
+        compose.up(PONG, "--wait", "prometheus")
+        assert compose.wait_for_training()["env"] == "pong"
+
+    def test_secrets_are_made_and_shown_nowhere(self, compose):
+        values = compose.execute("replay", "sh", "-c", "paste /secrets/*").stdout.split()
+        assert len(set(values)) == 3
+        saved = compose.execute("learner", "sh", "-c", "cat /runs/*/*.yaml /runs/*/*.json").stdout
+        shown = compose("logs").stdout + compose("top").stdout + str(compose.status()) + saved
+        assert not [value for value in values if value in shown]
+        assert "NOAUTH" in compose.execute("redis", "redis-cli", "dbsize").stdout
+
+    def test_actors_scale_up_and_down(self, compose):
+        compose.check_scaling(3, lambda: compose.scale(3))
+        scraped = 'count(rlfleet_env_steps_total{role="actor"}) == 3'
+        wait_for("Prometheus has every actor", lambda: compose.query(scraped))
+        compose.check_scaling(1, lambda: compose.scale(1))
+
+    def test_every_panel_has_data(self, compose):
+        assert not compose.query('{__name__=~"rlfleet_gpu_.+"}')
+        compose("up", "--detach", "evaluator", "fake-gpu")
+        empty = dict(panel_queries())
+
+        def all_have_had_data():
+            for title, query in list(empty.items()):
+                if any(row["value"][1] != "NaN" for row in compose.query(query)):
+                    del empty[title]
+            return not empty
+
+        try:
+            wait_for(f"all {len(empty)} queries have data", all_have_had_data)
+        finally:
+            print("Without data:", empty)
+            compose("rm", "--stop", "--force", "evaluator", "fake-gpu")
+
+    def test_every_series_that_an_alert_needs_is_there(self, compose):
+        names = set(re.findall(r"[\w:]*rlfleet_[\w:]+", (CHART / "files/alerts.yaml").read_text()))
+        assert not [name for name in names if not compose.query(f"last_over_time({name}[5m])")]
+        assert not compose.query('ALERTS{alertstate="firing"}')
+
+    @pytest.mark.parametrize("role", [*TRAINING, "redis"])
+    def test_a_killed_service_comes_back_alone(self, compose, role):
+        before = compose.status()["replay"]["steps"]
+        assert compose.check_recovery(role)["replay"]["steps"] >= before
+
+    def test_the_run_survives_down_and_up(self, compose):
+        before = compose.status()
+        compose("down")
+        compose.up(PONG)
+        after = compose.wait_for_training()
+        assert after["run_id"] == before["run_id"]
+        assert after["updates"] > before["updates"]
+        assert after["replay"]["steps"] > before["replay"]["steps"]
+
+    def test_at_the_end_all_exit_0_and_more_steps_continue_it(self, compose, tmp_path):
+        def wait_for_the_end(steps):
+            wait_for("all have exited", lambda: not compose.starts().keys() & set(TRAINING), 120)
+            assert [compose.states()[role]["ExitCode"] for role in TRAINING] == [0, 0, 0, 0]
+            copy = tmp_path / str(steps)
+            compose("cp", "learner:/runs/r2d2-pong", copy)
+            status = json.loads((copy / "status.json").read_text())
+            assert status["state"] == "finished" and status["env_steps"] >= steps
+            assert list((copy / "checkpoints").iterdir())
+            return status["env_steps"]
+
+        steps = compose.status()["env_steps"] + 3000
+        compose.config.write_text(json.dumps(PONG | {"run": {"steps": steps}}))
+        compose("restart", "learner")
+        steps = wait_for_the_end(steps) + 2000
+        compose.up(PONG | {"run": {"steps": steps}})
+        wait_for_the_end(steps)
+
+
+def steps_per_second(compose):
+    """Over ten seconds, by the learner's own clock."""
+    first = compose.status()
+
+    def later():
+        status = compose.status()
+        return status["seconds"] > first["seconds"] + 10 and status
+
+    last = wait_for("ten seconds of the run", later)
+    return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+
+
+class TestSlowEnvironment:
+    def settings(self, replay_ratio):
+        return {
+            "agent": {"replay_ratio": replay_ratio},
+            "actor": {"envs": 1},
+            "replay": {"min_steps": 500},
+        }
+
+    def test_three_actors_are_nearly_three_times_as_fast(self, compose):
+        compose.env["RLFLEET_ENV"] = "slow_env:make"
+        compose.up(self.settings(replay_ratio=4))
+        assert compose.wait_for_training()["env"] == "slow_env:make"
+        one = steps_per_second(compose)
+        assert compose.status()["bottleneck"] == "actors"
+        compose.check_scaling(3, lambda: compose.scale(3))
+        three = steps_per_second(compose)
+        print(f"{one:.0f} steps a second with one actor, {three:.0f} with three")
+        assert three >= 2.5 * one
+
+    def test_status_says_when_more_actors_will_not_help(self, compose):
+        compose.config.write_text(json.dumps(self.settings(replay_ratio=2000)))
+        compose("restart", "learner")
+        wait_for("the limiter caps", lambda: compose.status()["bottleneck"] == "learner")
+        shown = compose.execute("parameter-server", "rlfleet", "status", "http://localhost:8080")
+        assert "More actors will not help" in " ".join(shown.stdout.split())
