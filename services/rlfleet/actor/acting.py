@@ -9,14 +9,16 @@ import numpy as np
 import torch
 
 from rlfleet.actor.episodes import EpisodeReturns
+from rlfleet.actor.leaks import LeakGuard
 from rlfleet.actor.metrics import ActorMetrics
 from rlfleet.actor.sender import Sender
 from rlfleet.actor.weights import WeightFollower
 from rlfleet.actor.writer import SealedBlock, Writer
 from rlfleet.agents.base import Situation
 from rlfleet.agents.registry import agent_of
-from rlfleet.core.errors import Refusal
+from rlfleet.core.errors import Refusal, RunFailure
 from rlfleet.core.manifest import Manifest, Version
+from rlfleet.core.spaces import Step
 from rlfleet.envs.base import VectorEnv
 from rlfleet.envs.factory import make_envs
 from rlfleet.rl.exploration import ladder_rungs
@@ -60,7 +62,10 @@ class Actor:
         self._member, self._manifest, self._metrics = member, manifest, metrics
         self._figures = member.service.figures
         self._figures.setdefault("env_steps", 0)
-        self._episodes = self._faults = 0
+        self._figures.setdefault("env_faults", 0)
+        self._count = manifest.settings.actor.envs
+        self._guard: LeakGuard | None = None
+        self._episodes = 0
         self._returns: list[float] = []
 
     def run(self) -> None:
@@ -77,63 +82,74 @@ class Actor:
             self._metrics.weights_age.set_function(
                 lambda: time.monotonic() - self._weights.loaded_at
             )
-            rng = seeded_rng(member, manifest, self._weights.version)
-            self._policy = agent.policy(network, rng)
-            count, seed = manifest.settings.actor.envs, int(rng.integers(2**31))
-            self._envs = stack.enter_context(closing(open_envs(member, manifest, count, seed)))
+            self._rng = seeded_rng(member, manifest, self._weights.version)
+            self._policy = agent.policy(network, self._rng)
+            self._writer = Writer(manifest.table, self._count, self._policy.first_priorities)
             self._sender = stack.enter_context(
                 closing(Sender(member, manifest, self._count_stored))
             )
             with torch.inference_mode():
-                self._act_forever()
+                while True:
+                    self._act_on_new_envs()
 
-    def _act_forever(self) -> None:
-        envs, policy, weights, settings = (
-            self._envs,
-            self._policy,
-            self._weights,
-            self._manifest.settings,
-        )
-        writer = Writer(self._manifest.table, envs.count, policy.first_priorities)
-        returns = EpisodeReturns(envs.count)
-        state, step = policy.initial_state(envs.count), envs.reset()
+    def _act_on_new_envs(self) -> None:
+        """Until they have leaked too much."""
+        seed, name = int(self._rng.integers(2**31)), self._manifest.settings.env.name
+        with closing(open_envs(self._member, self._manifest, self._count, seed)) as envs:
+            first_step = envs.reset()
+            self._guard = self._guard or LeakGuard(self._manifest.budgets.actor_bytes)
+            log.info("Acting in %d environments of %s.", envs.count, name)
+            self._act(envs, first_step, self._guard)
+        self._count_faults(1)
+        leak = f"The environment {name} leaks memory: {self._guard.describe()}."
+        if not self._guard.has_recovered():
+            raise RunFailure(f"{leak} Closing it does not free that, so the actor starts afresh.")
+        log.warning("%s It is restarted.", leak)
+
+    def _act(self, envs: VectorEnv, step: Step, guard: LeakGuard) -> None:
+        policy, weights, settings = self._policy, self._weights, self._manifest.settings
         self._member.service.pulse.expect(settings.env.timeout_seconds, envs.whereabouts)
-        situation, steps_on_weights = self._situation(), 0
-        log.info("Acting in %d environments of %s.", envs.count, settings.env.name)
-        while True:
+        returns, state = EpisodeReturns(envs.count), policy.initial_state(envs.count)
+        situation, steps_on_weights, faults = self._situation(), 0, 0
+        while not guard.is_about_to_overflow():
             self._member.tick()
             if weights.load_if_arrived():
                 situation, steps_on_weights = self._situation(), 0
             steps_on_weights += 1
             if steps_on_weights >= settings.actor.weights_period:
                 weights.ask()
+            if envs.faults > faults:
+                self._count_faults(envs.faults - faults)
+                faults = envs.faults
 
             for env, episode_return in returns.add(step):
                 self._episodes += 1
                 if policy.end_episode(env, episode_return, situation):
                     self._returns.append(episode_return)
             decision = policy.act(step, state, situation)
-            if block := writer.append(step, decision.actions, decision.extras):
+            if block := self._writer.append(step, decision.actions, decision.extras):
                 self._send(block)
                 situation = self._situation()
             state, step = decision.state, envs.step(decision.actions)
 
     def _send(self, block: SealedBlock) -> None:
         self._metrics.episodes.inc(self._episodes)
-        self._metrics.faults.inc(self._envs.faults - self._faults)
         self._sender.send(block, self._episodes, self._returns)
-        self._episodes, self._returns, self._faults = 0, [], self._envs.faults
+        self._episodes, self._returns = 0, []
+
+    def _count_faults(self, faults: int) -> None:
+        self._metrics.faults.inc(faults)
+        self._figures["env_faults"] += faults
 
     def _situation(self) -> Situation:
         view, version = self._member.view, self._weights.version
-        rungs = ladder_rungs(slot=view.slot, fleet_size=view.fleet_size, envs=self._envs.count)
+        rungs = ladder_rungs(slot=view.slot, fleet_size=view.fleet_size, envs=self._count)
         situation = Situation(rungs, version.update)
         self._metrics.weights_lag.set(max(0, view.latest.update - version.update))
         self._figures.update(
             self._policy.figures(situation),
             slot=view.slot,
             fleet_size=view.fleet_size,
-            env_faults=self._envs.faults,
             weights_update=version.update,
         )
         return situation

@@ -9,7 +9,7 @@ class ActorMetrics:
         self.episodes = Counter("rlfleet_episodes", "Episodes ended.", registry=registry)
         self.faults = Counter(
             "rlfleet_env_faults",
-            "Environments replaced for an exception or a bad value.",
+            "Environments replaced for an exception, a bad value or a leak.",
             registry=registry,
         )
         self.weights_lag = Gauge(

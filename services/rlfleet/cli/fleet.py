@@ -2,25 +2,30 @@
 
 import os
 import secrets
+import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlfleet.cli.child import Child
+from rlfleet.cli.restarts import ProgressWatch, Streak
 from rlfleet.cli.status import local_ports
 from rlfleet.core.errors import EXIT_REFUSED, Refusal, RunFailure
 from rlfleet.core.run_folder import RunFolder
 from rlfleet.core.settings import Settings
-from rlfleet.core.status import Role, RunStatus
+from rlfleet.core.status import Role, RunStatus, ServiceStatus
 from rlfleet.runtime.limits import usable_cpus
 from rlfleet.runtime.watchdog import STOP_PATIENCE_SECONDS
 
-MAX_FAILURES_IN_A_ROW = 5
-_FIRST_BACKOFF_SECONDS = 0.25
+# An exit is judged once the status can tell whether the whole run has ended.
+_VERDICT_SECONDS = 1.0
+_CLEAN_EXIT_VERDICT_SECONDS = 3.0
+_SILENCE_SECONDS = 10.0
+_REMINDER_SECONDS = 60.0
 # An actor has nothing to save.
 _ACTOR_STOP_SECONDS = 3.0
 _MAX_LEARNER_THREADS = 16
-_PASSED_ON = ("RLFLEET_REDIS_PASSWORD", "RLFLEET_REDIS_PASSWORD_FILE")
+_REDIS_PASSWORD = ("RLFLEET_REDIS_PASSWORD", "RLFLEET_REDIS_PASSWORD_FILE")
 
 
 def share_threads(cpus: int, actors: int) -> dict[Role, int]:
@@ -30,13 +35,27 @@ def share_threads(cpus: int, actors: int) -> dict[Role, int]:
     return {"actor": each_actor, "learner": learner}
 
 
-@dataclass
-class _Streak:
-    """A child's failures with no progress between them."""
+def wait_for_earlier_services(folder: RunFolder, warn: Callable[[str], None]) -> None:
+    """Those of a launcher that was killed may still be saving."""
+    say_at = time.monotonic() + _SILENCE_SECONDS / 2
 
-    failures: int = 0
-    first_cause: str = ""
-    has_progressed: bool = False
+    def waiting() -> None:
+        nonlocal say_at
+        if time.monotonic() >= say_at:
+            say_at = float("inf")
+            warn(f"Waiting for the services of an earlier start to leave {folder.path}.")
+
+    for role in ("learner", "replay", "parameter-server"):
+        with folder.locked(role, patience_seconds=STOP_PATIENCE_SECONDS, waiting=waiting):
+            pass
+
+
+@dataclass
+class _Care:
+    """Where a child stands between its exit and its restart."""
+
+    streak: Streak = field(default_factory=Streak)
+    exited_at: float | None = None
     restart_at: float | None = None
 
 
@@ -53,27 +72,29 @@ class Fleet:
         self._folder, self._settings, self._warn = folder, settings, warn
         self._threads = share_threads(usable_cpus(), settings.actor.count)
         self._environment = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.startswith("RLFLEET_") or key in _PASSED_ON
+            key: value for key, value in os.environ.items() if not key.startswith("RLFLEET_")
         } | {
-            "RLFLEET_LAUNCHED": "1",
+            "RLFLEET_LAUNCHED": str(os.getpid()),
             "RLFLEET_HOST": "127.0.0.1",
             "RLFLEET_TOKEN": secrets.token_hex(32),
             "RLFLEET_RUN_DIR": str(folder.path.resolve()),
         }
-        self._redis_password = redis_password
+        self._for_replay = (
+            {_REDIS_PASSWORD[0]: redis_password}
+            if redis_password
+            else {key: os.environ[key] for key in _REDIS_PASSWORD if key in os.environ}
+        )
         self._ports: tuple[int, int] | None = None
 
         roles: list[tuple[Role, str]] = [(r, r) for r in ("parameter-server", "replay", "learner")]
         roles += [("actor", f"actor-{index}") for index in range(settings.actor.count)]
         if settings.actor.evaluator:
             roles.append(("evaluator", "evaluator"))
-        self._children = {Child(role, name, folder.logs): _Streak() for role, name in roles}
+        self._children = {Child(role, name, folder.logs): _Care() for role, name in roles}
         self._server, _, self._learner, *_ = self._children
-        self._progress = (0, 0)
-        self._checkpoint_updates = 0.0
-        self._has_checkpointed = False
+        self._watch = ProgressWatch()
+        self._heard_at = time.monotonic()
+        self._remind_at = self._heard_at + _SILENCE_SECONDS
 
     @property
     def status_url(self) -> str | None:
@@ -86,20 +107,23 @@ class Fleet:
 
     def supervise(self, status: RunStatus | None) -> None:
         """Raises Refusal or RunFailure when the run cannot go on."""
-        if status is not None:
-            self._note_progress(status)
+        self._note_status(status)
         self._ports = self._ports or local_ports(self._folder)
-        for child, streak in self._children.items():
+        for child, care in self._children.items():
             self._pass_on_warnings(child)
+            now = time.monotonic()
             if not child.starts:
                 if self._ports:
                     self._start(child)
-            elif streak.restart_at is None:
-                if not child.is_running:
-                    self._note_exit(child, streak)
-            elif time.monotonic() >= streak.restart_at:
-                streak.restart_at = None
-                self._start(child)
+            elif care.restart_at is not None:
+                if now >= care.restart_at:
+                    care.exited_at = care.restart_at = None
+                    self._start(child)
+            elif care.exited_at is not None:
+                if self._is_verdict_due(child, now - care.exited_at, is_news=status is not None):
+                    care.restart_at = care.exited_at + self._judge_exit(child, care.streak)
+            elif not child.is_running:
+                care.exited_at = now
 
     def stop(self, is_impatient: Callable[[], bool]) -> None:
         """The learner saves, then replay, and the parameter server hears their last figures."""
@@ -127,8 +151,9 @@ class Fleet:
             while child.is_running and time.monotonic() < deadline and not is_impatient():
                 time.sleep(0.02)
             self._pass_on_warnings(child)
-            if child is self._learner and child.exit_code == EXIT_REFUSED:
-                self.learner_refusal = Refusal(child.refusal())
+            refusal = child.log.refusal() if child.exit_code == EXIT_REFUSED else None
+            if child is self._learner and refusal:
+                self.learner_refusal = Refusal(refusal)
             child.kill()
 
     def _start(self, child: Child) -> None:
@@ -142,51 +167,62 @@ class Fleet:
             "RLFLEET_THREADS": threads,
             "OMP_NUM_THREADS": threads,
         }
-        if child.role == "replay" and self._redis_password:
-            environment.pop("RLFLEET_REDIS_PASSWORD_FILE", None)
-            environment["RLFLEET_REDIS_PASSWORD"] = self._redis_password
-        child.start(environment)
+        child.start(environment | (self._for_replay if child.role == "replay" else {}))
 
     def _pass_on_warnings(self, child: Child) -> None:
-        for warning in child.new_warnings():
+        for warning in child.log.new_warnings():
             self._warn(f"{child.name}: {warning}")
 
-    def _note_progress(self, status: RunStatus) -> None:
-        progress = status.env_steps, status.updates
-        if any(now > before for now, before in zip(progress, self._progress, strict=True)):
-            for child, streak in self._children.items():
-                streak.has_progressed |= child.is_running
-        if status.state == "running":
-            self._progress = progress
-        for learner in status.of_role("learner"):
-            saved = learner.figures.get("checkpoint_updates", 0.0)
-            self._has_checkpointed |= saved > self._checkpoint_updates
-            self._checkpoint_updates = max(saved, self._checkpoint_updates)
-
-    def _note_exit(self, child: Child, streak: _Streak) -> None:
-        self._pass_on_warnings(child)
-        code = child.exit_code or 0
-        if code == EXIT_REFUSED and child.refusal() and child is not self._server:
-            raise Refusal(child.refusal())
-        if code == 0:
-            # The run has finished, or someone stopped this service. The status tells which.
-            streak.restart_at = time.monotonic() + 3
+    def _note_status(self, status: RunStatus | None) -> None:
+        now = time.monotonic()
+        if status is None:
+            if now >= self._remind_at:
+                self._remind_at = now + _REMINDER_SECONDS
+                self._warn(
+                    f"Waiting {now - self._heard_at:.0f} s for the parameter server "
+                    f"(process {self._server.pid}) to give the run's status."
+                )
             return
+        self._heard_at, self._remind_at = now, now + _SILENCE_SECONDS
+        self._watch.note(status)
+        at_work = {service.pid for service in status.services if _has_worked(service, status)}
+        for child, care in self._children.items():
+            if care.exited_at is None and child.pid in at_work:
+                care.streak.note_work()
 
-        if child is self._learner and code > 0:
-            # A learner that raises before each checkpoint makes updates, but gets nowhere.
-            streak.has_progressed, self._has_checkpointed = self._has_checkpointed, False
-        cause = child.cause_of_exit()
-        if streak.has_progressed or not streak.failures:
-            streak.failures, streak.first_cause, streak.has_progressed = 0, cause, False
-        streak.failures += 1
+    def _is_verdict_due(self, child: Child, seconds: float, *, is_news: bool) -> bool:
+        if child.exit_code == 0:
+            return seconds >= _CLEAN_EXIT_VERDICT_SECONDS
+        return child is not self._learner or is_news or seconds >= _VERDICT_SECONDS
+
+    def _judge_exit(self, child: Child, streak: Streak) -> float:
+        """The seconds to wait before the restart."""
+        code, refusal = child.exit_code or 0, child.log.refusal()
+        if code == EXIT_REFUSED and refusal and child is not self._server:
+            raise Refusal(refusal)
+        cause = child.log.cause_of_exit(code)
+        child.kill()
+        # A learner that crashes by itself before each checkpoint makes updates, but gets nowhere.
+        is_own_fault = code not in (0, -getattr(signal, "SIGKILL", 0))
+        seconds = streak.add(
+            cause, self._watch.progress, needs_checkpoint=child is self._learner and is_own_fault
+        )
         label = child.name
         if child.role in ("actor", "evaluator"):
             label += f" (environment {self._settings.env.name})"
-        if streak.failures >= MAX_FAILURES_IN_A_ROW:
+        if streak.is_hopeless:
             raise RunFailure(
                 f"{label} failed {streak.failures} times in a row with no progress. Its log is "
                 f"{child.log_path}. The first cause:\n{streak.first_cause}"
             )
         self._warn(f"{label} died, and is restarted. {cause.splitlines()[0]}")
-        streak.restart_at = time.monotonic() + _FIRST_BACKOFF_SECONDS * 2 ** (streak.failures - 1)
+        return seconds
+
+
+def _has_worked(service: ServiceStatus, status: RunStatus) -> bool:
+    if service.role == "evaluator":
+        return "evaluation_return" in service.figures
+    figure = {"actor": "env_steps", "learner": "updates", "replay": "inserted_steps"}
+    if service.role in figure:
+        return service.figures.get(figure[service.role], 0) > 0
+    return status.state == "running"

@@ -64,6 +64,20 @@ def train(minutes: float | None, run_dir: Path | None, **options: Any) -> int:
 
 @cli.command()
 @_run_options
+@click.option("--gpu-memory", metavar="SIZE", help="Plan for a GPU of this size.")
+@_JSON
+@click.option("--helm-values", "for_helm", is_flag=True, help="Print resources for the chart.")
+def plan(gpu_memory: str | None, as_json: bool, for_helm: bool, **options: Any) -> int:
+    """Measure what a run needs, and say whether it fits."""
+    from rlfleet.cli.choices import gather_choices
+    from rlfleet.cli.plan import show_plan
+
+    choices = gather_choices(**options)
+    return show_plan(choices, gpu_memory=gpu_memory, as_json=as_json, for_helm=for_helm)
+
+
+@cli.command()
+@_run_options
 def config(**options: Any) -> None:
     """Print the resolved settings as YAML."""
     from rlfleet.cli.choices import gather_choices
@@ -136,6 +150,15 @@ def agents() -> None:
 
     for name, agent in BUILT_IN.items():
         click.echo(f"{name:10}{agent.summary} ({', '.join(agent.action_kinds)} actions)")
+
+
+@cli.command()
+@click.option("--redis-url", metavar="URL", help="Check this Redis too.")
+def doctor(redis_url: str | None) -> int:
+    """Check versions, limits, GPUs, leftover processes and Redis."""
+    from rlfleet.cli.doctor import examine
+
+    return examine(redis_url)
 
 
 def _reporting_errors(command: Callable[[], int | None]) -> int:

@@ -1,6 +1,7 @@
 """`rlfleet train`: one run, with every service a child process on this machine."""
 
 import itertools
+import logging
 import re
 import shlex
 import shutil
@@ -9,13 +10,15 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rlfleet.cli.display import Display, summary
-from rlfleet.cli.fleet import Fleet
+from rlfleet.cli.fleet import Fleet, wait_for_earlier_services
 from rlfleet.cli.output import only_our_output
+from rlfleet.cli.plan import headline, plan_for_training
 from rlfleet.cli.status import FETCH_ERRORS, fetch_status
 from rlfleet.config.resolve import Resolved, resolve
 from rlfleet.config.resume import resolve_in_folder
@@ -24,7 +27,8 @@ from rlfleet.core.manifest import Manifest
 from rlfleet.core.run_folder import RunFolder
 from rlfleet.core.status import RunState, RunStatus
 from rlfleet.envs.atari_protocol import AtariProtocol
-from rlfleet.runtime.watchdog import STOP_PATIENCE_SECONDS
+from rlfleet.planning.plan import Plan
+from rlfleet.planning.probing import keep, measure, measure_once
 
 _SUPERVISE_SECONDS = 0.1
 _STATUS_SECONDS = 0.5
@@ -36,15 +40,18 @@ def train_locally(
     choices: Mapping[str, Any], *, run_dir: Path | None, minutes: float | None
 ) -> int:
     deadline = None if minutes is None else time.monotonic() + 60 * minutes - _STOPPING_SECONDS
+    logging.basicConfig(format="%(message)s")
     with only_our_output():
         resolved = resolve_in_folder(RunFolder(run_dir), choices) if run_dir else resolve(choices)
-    folder = RunFolder(run_dir or _new_folder(resolved.manifest))
+    manifest = resolved.manifest
+    measured = measure_once(manifest, RunFolder(run_dir)) if run_dir else measure(manifest)
+    plan = plan_for_training(manifest, measured)
+    resolved = replace(resolved, manifest=manifest.with_budgets(plan.budgets))
+    folder = RunFolder(run_dir or _new_folder(manifest))
     with folder.locked("trainer", patience_seconds=1):
-        # The services of a launcher that was killed may still be saving.
-        for holder in ("learner", "replay"):
-            with folder.locked(holder, patience_seconds=STOP_PATIENCE_SECONDS):
-                pass
-        return _LocalRun(folder, resolved, deadline).run()
+        wait_for_earlier_services(folder, Display().warn)
+        keep(measured, manifest, folder)
+        return _LocalRun(folder, resolved, plan, deadline).run()
 
 
 class _Interrupts:
@@ -60,7 +67,10 @@ class _Interrupts:
 
 
 class _LocalRun:
-    def __init__(self, folder: RunFolder, resolved: Resolved, deadline: float | None) -> None:
+    def __init__(
+        self, folder: RunFolder, resolved: Resolved, plan: Plan, deadline: float | None
+    ) -> None:
+        self._plan = plan
         self._folder, self._manifest, self._deadline = folder, resolved.manifest, deadline
         self._display = Display()
         self._fleet = Fleet(
@@ -144,6 +154,8 @@ class _LocalRun:
         if self._manifest.env.kind == "atari":
             protocol = AtariProtocol.model_validate(settings.env.kwargs)
             self._display.say(f"Atari protocol: {protocol.describe()}.")
+        for line in (headline(self._plan), *self._plan.advice):
+            self._display.say(line)
 
     def _say_farewell(self) -> None:
         status, program, path = self._status, _program(), shlex.quote(str(self._folder.path))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from rlfleet.core.errors import Refusal
 from rlfleet.core.settings import Settings
@@ -27,6 +27,10 @@ class Budgets(Spec):
 
     replay_bytes: int | None = None
     micro_batch_rows: int | None = None
+    actor_bytes: int | None = None
+    """Past this, an actor's environments are taken to be leaking."""
+    needs: dict[str, int] = Field(default_factory=dict)
+    """The planned peak of each role, for services that have limits of their own."""
 
 
 class Manifest(Spec):
@@ -60,6 +64,9 @@ class Manifest(Spec):
         """How far the rate limiter's balance may stray, in trained steps."""
         insert = self.settings.actor.envs * self.table.chunk_length * self.table.replay_ratio
         return self.settings.replay.band_steps or round(insert) + 4 * self.table.batch_steps
+
+    def with_budgets(self, budgets: Budgets) -> "Manifest":
+        return self.model_copy(update={"budgets": budgets})
 
     def fingerprint(self) -> dict[str, Any]:
         """All that stored weights and experience depend on, by dotted name."""

@@ -1,7 +1,8 @@
 """Where a run keeps its files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,11 @@ class RunFolder:
         """Where the parameter server of a local run listens."""
         return self.internal / "endpoints.json"
 
+    @property
+    def measurements(self) -> Path:
+        """What the memory plan measured."""
+        return self.internal / "measurements.json"
+
     def load_manifest(self) -> Manifest | None:
         if not self.manifest.is_file():
             return None
@@ -108,12 +114,21 @@ class RunFolder:
         return False
 
     @contextmanager
-    def locked(self, holder: str, *, patience_seconds: float) -> Iterator[None]:
+    def locked(
+        self, holder: str, *, patience_seconds: float, waiting: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
         """Keeps out a second `holder`. The system frees the lock when its process dies."""
         lock = filelock.FileLock(self.internal / f"{holder}.lock")
         try:
             self.internal.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=patience_seconds)
+            deadline = time.monotonic() + patience_seconds
+            while not lock.is_locked and time.monotonic() < deadline:
+                with suppress(filelock.Timeout):
+                    lock.acquire(timeout=0.1)
+                if not lock.is_locked:
+                    waiting()
+            if not lock.is_locked:
+                lock.acquire(timeout=0)
         except filelock.Timeout:
             raise Refusal(
                 f"Another {holder} is using {self.path}. Stop it, or choose another run folder."

@@ -1,31 +1,23 @@
 """Fetches and decompresses batches from a thread of its own, beside the update."""
 
 import threading
+import time
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from rlfleet.agents.batch import Batch
 from rlfleet.core.manifest import Manifest
-from rlfleet.core.table import TableSpec
-from rlfleet.core.units import MIB, format_count
+from rlfleet.core.units import format_count, format_duration
 from rlfleet.learner.unpack import Unpacker
 from rlfleet.runtime.member import Member
 from rlfleet.runtime.service import RETRY_SECONDS
 from rlfleet.runtime.waits import Wait
 from rlfleet.wire.calls import Unreachable
-from rlfleet.wire.limits import HOLD_SECONDS, MAX_SAMPLE_ITEMS
+from rlfleet.wire.limits import HOLD_SECONDS, batches_per_call
 from rlfleet.wire.v1 import replay_pb2 as pb
 
-# Small batches share a call, which costs as much as several of them. More would age priorities.
-_MAX_BATCHES_PER_CALL = 4
-_BYTES_PER_CALL = 8 * MIB
 _EXPERIENCE = Wait("experience", "the actors to catch up with the replay ratio")
-
-
-def batches_per_call(table: TableSpec) -> int:
-    by_size = min(_BYTES_PER_CALL // table.batch_bytes, MAX_SAMPLE_ITEMS // table.batch_size)
-    return max(1, min(_MAX_BATCHES_PER_CALL, by_size))
 
 
 @dataclass
@@ -47,8 +39,8 @@ class Feed:
     """Holds one call's batches, and half as many again, so its memory is bounded."""
 
     def __init__(self, member: Member, manifest: Manifest, learner_start: int) -> None:
-        self.wait = _EXPERIENCE
-        """Why there is no batch, when there is none."""
+        self._wait = _EXPERIENCE
+        self._warming_since: tuple[float, float] | None = None
         self._manifest, self._learner_start = manifest, learner_start
         self._client = member.replay_client()
         self._unpacker = Unpacker(manifest.table)
@@ -59,6 +51,12 @@ class Feed:
         self._collected = Collected()
         self._closed = threading.Event()
         member.service.spawn("feed", self._fetch_until_closed)
+
+    @property
+    def wait(self) -> Wait:
+        """Why there is no batch, when there is none."""
+        trouble = self._client.trouble
+        return Wait("replay", f"replay ({trouble})") if trouble else self._wait
 
     def take(self, timeout: float) -> Delivery | None:
         with self._changed:
@@ -97,9 +95,19 @@ class Feed:
                     priorities, self._priorities = self._priorities, []
                 try:
                     self._fetch(priorities)
-                except Unreachable as error:
-                    self.wait = Wait("replay", f"replay ({error})")
+                except Unreachable:
                     self._closed.wait(RETRY_SECONDS)
+
+    def _warm_up_wait(self, steps: int, share: float) -> Wait:
+        now = time.monotonic()
+        if self._warming_since is None or not 0 < self._warming_since[1] <= share:
+            self._warming_since = now, share
+        then, before = self._warming_since
+        progress = f"{format_count(steps)} steps, {share:.0%}"
+        if share > before:
+            left = (1 - share) * (now - then) / (share - before)
+            progress += f", about {format_duration(left)} left"
+        return Wait("warm_up", f"replay to fill ({progress})")
 
     def _fetch(self, priorities: list[pb.Priorities]) -> None:
         request = pb.SampleRequest(
@@ -112,10 +120,10 @@ class Feed:
         batches = []
         if reply.outcome == pb.SampleResponse.OUTCOME_SAMPLED:
             batches = self._unpacker.unpack(reply, chunks, self._batches_per_call)
-        self.wait = _EXPERIENCE
         if reply.outcome == pb.SampleResponse.OUTCOME_WARMING_UP:
-            held = format_count(reply.held_steps)
-            self.wait = Wait("warm_up", f"replay to fill ({held} steps, {reply.warm_up_share:.0%})")
+            self._wait = self._warm_up_wait(reply.held_steps, reply.warm_up_share)
+        else:
+            self._wait, self._warming_since = _EXPERIENCE, None
         with self._changed:
             self._collected.steps += reply.new_steps
             self._collected.episodes += reply.new_episodes

@@ -9,15 +9,15 @@ from rlfleet.core.manifest import Manifest
 from rlfleet.core.run_folder import RunFolder
 from rlfleet.learner.announcer import Announcer
 from rlfleet.learner.metrics import LearnerCollector
+from rlfleet.planning.containers import plan_from_learner
+from rlfleet.planning.costs import Costs
+from rlfleet.planning.probing import keep, measure_once
 from rlfleet.runtime.allocator import keep_freed_memory, share_one_arena
 from rlfleet.runtime.member import Member
 from rlfleet.runtime.service import Service
 from rlfleet.runtime.stopping import Stopping
 
 log = logging.getLogger(__name__)
-
-# The learner before this one may still be saving.
-_LOCK_PATIENCE_SECONDS = 30
 
 
 def run(service: Service) -> None:
@@ -29,9 +29,11 @@ def run(service: Service) -> None:
     service.registry.register(LearnerCollector(service.figures))
     service.listen()
     member = Member(service)
-    with folder.locked("learner", patience_seconds=_LOCK_PATIENCE_SECONDS), member.joined():
+    with service.holding_folder(), member.joined():
         manifest = _settle_manifest(service, folder)
-        announcer = Announcer(member, manifest)
+        # The micro-batch follows free memory. A change in it must not disturb the others.
+        shared = manifest.budgets.model_copy(update={"micro_batch_rows": None})
+        announcer = Announcer(member, manifest.with_budgets(shared))
         try:
             _train(member, manifest, folder, announcer)
         except (RunFailure, Refusal) as error:
@@ -47,7 +49,10 @@ def _settle_manifest(service: Service, folder: RunFolder) -> Manifest:
             raise Refusal(f"{folder.path} holds no run yet, so the learner needs --config FILE.")
         return manifest
     manifest = resolve_in_folder(folder, read_file(config), inherit=False).manifest
+    measured = measure_once(manifest, folder, service.tick)
+    manifest = manifest.with_budgets(plan_from_learner(Costs.of(manifest, measured)))
     folder.save_manifest(manifest)
+    keep(measured, manifest, folder)
     return manifest
 
 

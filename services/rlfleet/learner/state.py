@@ -10,10 +10,15 @@ from rlfleet.learner.checkpoints import Checkpoint
 from rlfleet.nets import weights as codec
 
 
-def capture(objective: Objective, device: torch.device) -> codec.Tensors:
+def lasting_tensors(objective: Objective) -> codec.Tensors:
     tensors = dict(_optimizer_state(objective))
     for name, module in objective.modules.items():
         tensors |= module.state_dict(prefix=f"module/{name}/")
+    return tensors
+
+
+def capture(objective: Objective, device: torch.device) -> codec.Tensors:
+    tensors = lasting_tensors(objective)
     tensors["random/cpu"] = torch.get_rng_state()
     if device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(device)

@@ -6,25 +6,21 @@ from contextlib import ExitStack, closing, suppress
 
 import torch
 
-from rlfleet.agents.registry import agent_of
 from rlfleet.core.errors import RunFailure
 from rlfleet.core.files import write_atomically
 from rlfleet.core.manifest import Manifest, Version
 from rlfleet.core.run_folder import RunFolder
 from rlfleet.learner import state
+from rlfleet.learner.building import build_updater
 from rlfleet.learner.checkpoints import Checkpoints
 from rlfleet.learner.device import (
     choose_device,
-    choose_precision,
-    describe_free_memory,
-    is_out_of_memory,
 )
 from rlfleet.learner.feed import Delivery, Feed
 from rlfleet.learner.journal import Journal
 from rlfleet.learner.metrics import STATISTIC
 from rlfleet.learner.publisher import Publisher, require_finite
 from rlfleet.learner.tally import Tally
-from rlfleet.learner.update import Updater
 from rlfleet.runtime.member import Member
 from rlfleet.runtime.service import POLL_SECONDS
 from rlfleet.runtime.stopping import Stopping
@@ -160,36 +156,10 @@ class Trainer:
         )
 
     def _build_objective(self) -> None:
-        manifest, learner = self._manifest, self._settings.learner
         torch.set_num_threads(self._service.options.threads)
-        # Adam's moments decay into denormal numbers, which are many times slower on a CPU.
-        torch.set_flush_denormal(True)
-        torch.manual_seed(self._settings.run.seed)
-        self._device = choose_device(learner.device)
-        limits = (
-            manifest.table.batch_size,
-            learner.micro_batch_rows,
-            manifest.budgets.micro_batch_rows,
-        )
-        agent = agent_of(manifest)
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-            self._objective = agent.objective(agent.network().to(self._device))
-            self._updater = Updater(
-                self._objective,
-                self._device,
-                micro_batch_rows=min(rows for rows in limits if rows),
-                precision=choose_precision(learner.precision, self._device),
-                tick=self._service.tick,
-            )
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunFailure(
-                f"The network and its optimiser do not fit. {describe_free_memory(self._device)} "
-                "`rlfleet plan` shows how much is needed."
-            ) from None
+        self._device = choose_device(self._settings.learner.device)
+        self._updater = build_updater(self._manifest, self._device, self._service.tick)
+        self._objective = self._updater.objective
         if self._resumed_from is not None:
             state.restore(self._objective, self._device, self._resumed_from)
             self._resumed_from = None

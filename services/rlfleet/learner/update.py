@@ -44,7 +44,7 @@ class Updater:
         """`tick` is called before each micro-batch. It may raise to abandon the update."""
         self.micro_batch_rows = micro_batch_rows
         self.skipped = self.out_of_memory = 0
-        self._objective, self._device, self._tick = objective, device, tick
+        self.objective, self._device, self._tick = objective, device, tick
         self._autocast = partial(
             torch.autocast, device.type, torch.bfloat16, enabled=precision == torch.bfloat16
         )
@@ -61,7 +61,7 @@ class Updater:
         """The update after `updates` earlier ones. None if it was skipped for bad numbers."""
         prepared = self._within_memory(partial(self._prepare, batch, updates))
         total = Outcome()
-        for minibatch in self._objective.minibatches(prepared):
+        for minibatch in self.objective.minibatches(prepared):
             outcome = self._within_memory(partial(self._find_gradients, minibatch))
             if not self._step(outcome.statistics):
                 return None
@@ -69,13 +69,13 @@ class Updater:
             total.priorities += outcome.priorities
             total.statistics = outcome.statistics
         self._skips_in_a_row = 0
-        self._objective.after_step(updates + 1)
+        self.objective.after_step(updates + 1)
         return total
 
     @torch.no_grad()
     def _prepare(self, batch: Batch, updates: int) -> Batch:
         on_device = batch.map(lambda column: column.to(self._device, non_blocking=True))
-        return self._objective.prepare(on_device, updates, Reducer())
+        return self.objective.prepare(on_device, updates, Reducer())
 
     def _find_gradients(self, minibatch: Batch) -> Outcome:
         self._drop_gradients()
@@ -87,7 +87,7 @@ class Updater:
             whole = self.micro_batch_rows >= count
             part = minibatch if whole else minibatch[begin : begin + self.micro_batch_rows]
             with self._autocast():
-                loss = self._objective.loss(part)
+                loss = self.objective.loss(part)
             (loss.items.sum() / count).backward()
             for name, values in {"loss": loss.items, **loss.statistics}.items():
                 columns.setdefault(name, []).append(values.detach())
@@ -104,13 +104,13 @@ class Updater:
         return Outcome(minibatch.items["id"].tolist(), torch.cat(priorities).tolist(), statistics)
 
     def _step(self, statistics: dict[str, float]) -> bool:
-        norm, limit = statistics["gradient_norm"], self._objective.max_gradient_norm
+        norm, limit = statistics["gradient_norm"], self.objective.max_gradient_norm
         if not math.isfinite(statistics["loss"] + norm):
             self._skip("gradient" if math.isfinite(statistics["loss"]) else "loss")
             return False
         if norm > limit:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, torch.tensor(norm))
-        for optimizer in self._objective.optimizers.values():
+        for optimizer in self.objective.optimizers.values():
             optimizer.step()
         return True
 
@@ -172,7 +172,7 @@ class Updater:
         """A step of size zero, so that no later one can run out of memory half applied."""
         for parameter in self._parameters:
             parameter.grad = torch.zeros_like(parameter)
-        for optimizer in self._objective.optimizers.values():
+        for optimizer in self.objective.optimizers.values():
             rates = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
                 group["lr"] = 0.0

@@ -1,28 +1,26 @@
 """The parameter server's loop."""
 
 import json
-import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from rlfleet.core.files import write_atomically
-from rlfleet.core.run_folder import RunFolder
-from rlfleet.core.status import ENDED_STATES, ROLES, RUN_STATES, RunStatus
+from rlfleet.core.status import ROLES, RUN_STATES
+from rlfleet.parameter_server.recorder import Recorder
 from rlfleet.parameter_server.registry import RunRegistry
 from rlfleet.parameter_server.servicer import ParameterServer
 from rlfleet.runtime.allocator import share_one_arena
+from rlfleet.runtime.needs import require_planned_memory
 from rlfleet.runtime.service import POLL_SECONDS, Service
 from rlfleet.runtime.stopping import Stopping
 from rlfleet.wire.v1.parameter_server_pb2_grpc import add_ParameterServerServicer_to_server
 
-log = logging.getLogger(__name__)
-
-_RECORD_SECONDS = 5.0
 # Members exit when they hear that the run has finished. Until a learner confirms an old record,
 # that would be hasty: the learner may be starting with more steps to do.
 _TRUST_RECORD_SECONDS = 60.0
@@ -34,6 +32,12 @@ _LAST_WORDS_SECONDS = 3.0
 
 def run(service: Service) -> None:
     share_one_arena()
+    # That of a killed launcher may still be writing its last record.
+    with service.holding_folder() if service.options.launched else nullcontext():
+        _serve(service)
+
+
+def _serve(service: Service) -> None:
     options, folder = service.options, service.options.folder
     registry = RunRegistry(folder.load_status() if folder else None, service.report)
     service.registry.register(_RunCollector(registry))
@@ -43,7 +47,8 @@ def run(service: Service) -> None:
         is_patient = time.monotonic() - started < _TRUST_RECORD_SECONDS
         return options.idle_when_done or registry.has_heard_learner or not is_patient
 
-    servicer = ParameterServer(registry, may_report_finish)
+    recorder = Recorder(folder, registry)
+    servicer = ParameterServer(registry, recorder, may_report_finish)
     service.listen(
         lambda server: add_ParameterServerServicer_to_server(servicer, server),
         status=registry.status,
@@ -52,11 +57,12 @@ def run(service: Service) -> None:
         ports = {"grpc_port": service.grpc_port, "http_port": service.http_port}
         write_atomically(folder.endpoints, json.dumps(ports))
 
-    recorder = _Recorder(folder, registry)
-    last_needed = started
+    last_needed, checked = started, registry.manifest
     try:
         while time.monotonic() - last_needed < _LINGER_SECONDS:
             service.tick()
+            if registry.manifest is not checked and (checked := registry.manifest):
+                require_planned_memory(options.role, checked)
             registry.expire_leases()
             recorder.keep_current()
             is_over = registry.state == "finished" and may_report_finish()
@@ -70,35 +76,6 @@ def run(service: Service) -> None:
         raise
     finally:
         recorder.save()
-
-
-class _Recorder:
-    """Keeps status.json current, so that an ended run stays ended."""
-
-    def __init__(self, folder: RunFolder | None, registry: RunRegistry) -> None:
-        self._folder, self._registry = folder, registry
-        self._saved_state, self._saved_at = registry.state, time.monotonic()
-        self._is_failing = False
-
-    def keep_current(self) -> None:
-        state = self._registry.state
-        is_due = time.monotonic() - self._saved_at > _RECORD_SECONDS
-        is_settled = state in ENDED_STATES and not self._is_failing
-        if state != self._saved_state or (is_due and not is_settled):
-            self.save()
-
-    def save(self) -> None:
-        status: RunStatus = self._registry.status()
-        self._saved_state, self._saved_at = status.state, time.monotonic()
-        if self._folder is None or not self._registry.has_heard_learner:
-            return
-        try:
-            self._folder.save_status(status)
-            self._is_failing = False
-        except OSError as error:
-            if not self._is_failing:
-                log.warning("Cannot write %s: %s.", self._folder.status, error.strerror)
-            self._is_failing = True
 
 
 class _RunCollector(Collector):

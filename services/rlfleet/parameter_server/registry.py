@@ -1,6 +1,7 @@
 """Everything that the parameter server knows about the run."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -27,6 +28,11 @@ log = logging.getLogger(__name__)
 
 _RATE_SECONDS = 20.0
 _MAX_REPORT_BYTES = 16_384
+_MAX_ADDRESS_BYTES = 300
+
+
+class RunTaken(Exception):
+    """A learner announces its run while that of another run is still at work."""
 
 
 class RunRegistry:
@@ -34,6 +40,7 @@ class RunRegistry:
 
     def __init__(self, record: RunStatus | None, own_report: Callable[[], ServiceStatus]) -> None:
         self.shelf: WeightShelf | None = None
+        self.manifest: Manifest | None = None
         self.has_heard_learner = False
         self._own_report = own_report
         self._lock = threading.Lock()
@@ -52,10 +59,13 @@ class RunRegistry:
         """Raises ValueError for a malformed request, which then changes nothing."""
         if request.report.ByteSize() > _MAX_REPORT_BYTES:
             raise ValueError(f"a report may take {_MAX_REPORT_BYTES} bytes")
+        if len(address) > _MAX_ADDRESS_BYTES:
+            raise ValueError(f"an address may take {_MAX_ADDRESS_BYTES} bytes")
         report = to_model(request.report, ServiceStatus)
+        _require_finite(report.model_dump())
         with self._lock:
             if request.HasField("announcement"):
-                self._hear_learner(request.announcement)
+                self._hear_learner(request.announcement, report.name)
             restarts = self._roster.renew(
                 request.member_id, report, address=address, leaving=request.leaving
             )
@@ -105,17 +115,18 @@ class RunRegistry:
                 status.steps_per_second = status.env_steps / max(status.seconds, 1e-9)
             return status
 
-    def _hear_learner(self, announcement: pb.Announcement) -> None:
+    def _hear_learner(self, announcement: pb.Announcement, name: str) -> None:
         if announcement.state not in RUN_STATES:
             raise ValueError(f"{announcement.state!r} is not a run state")
+        progress = to_model(announcement.progress, Progress)
+        _require_finite(progress.model_dump())
         if announcement.manifest_json != self._manifest_json or not self._manifest_json:
-            self._adopt(announcement.manifest_json)
+            self._adopt(announcement.manifest_json, name)
         changes: dict[str, object] = {
             "state": announcement.state,
             "reason": announcement.reason or None,
         }
         if announcement.HasField("progress"):
-            progress = to_model(announcement.progress, Progress)
             changes |= dict(progress)
             self._count_steps(progress.env_steps)
         if announcement.state != self.state:
@@ -123,16 +134,20 @@ class RunRegistry:
         self._status = self._status.model_copy(update=changes)
         self.has_heard_learner = True
 
-    def _adopt(self, manifest_json: str) -> None:
+    def _adopt(self, manifest_json: str, learner: str) -> None:
         try:
             manifest = Manifest.from_json(manifest_json, "The learner's manifest")
         except Refusal as refusal:
             raise ValueError(str(refusal)) from None
         if manifest.run_id != self._status.run_id:
+            # Taking turns would make replay drop one run's experience for the other's.
+            for other in self._roster.live() if self.has_heard_learner else ():
+                if other.role == "learner" and other.name != learner:
+                    raise RunTaken(f"it serves the run of another learner, {other.name}")
             self._status = RunStatus(run_id=manifest.run_id)
         if self.shelf is None or self.shelf.run_id != manifest.run_id:
             self.shelf = WeightShelf(manifest.run_id)
-        settings = manifest.settings
+        self.manifest, settings = manifest, manifest.settings
         self._status.agent, self._status.env = settings.agent_name, settings.env.name
         self._status.target_steps = settings.run.steps
         self._manifest_json, self._digest = manifest_json, manifest.digest
@@ -151,3 +166,12 @@ class RunRegistry:
             return 0.0
         (then, before), (now, after) = counts[0], counts[-1]
         return (after - before) / max(now - then, 1e-9)
+
+
+def _require_finite(fields: dict[str, object]) -> None:
+    """JSON has no NaN, so one would make the whole status unreadable."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _require_finite(value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{name} is not finite")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rlfleet.core.spaces import Array
 from rlfleet.core.table import TableSpec
+from rlfleet.replay.footprint import BLOCK_BYTES
 from rlfleet.replay.sum_tree import SumTree
 
 ITEM = np.dtype(
@@ -16,8 +17,6 @@ ITEM = np.dtype(
 )
 # Every item keeps some chance, and none can crowd out the rest for good.
 PRIORITY_RANGE = (1e-6, 1e12)
-# A Block with its key and its entry in the ordered dictionary, as measured on CPython 3.11.
-BLOCK_BYTES = 480
 
 _FIRST_CAPACITY = 1024
 

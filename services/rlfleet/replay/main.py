@@ -23,7 +23,6 @@ from rlfleet.wire.v1.replay_pb2_grpc import add_ReplayServicer_to_server
 _MAINTENANCE_SECONDS = 0.5
 # Of free memory, for the in-process store. The rest is for the index and for calls in flight.
 _IN_PROCESS_SHARE = 0.75
-_LOCK_PATIENCE_SECONDS = 30
 
 
 def run(service: Service) -> None:
@@ -49,9 +48,7 @@ def run(service: Service) -> None:
                 exchange.close()
 
     with ExitStack() as stack:
-        if options.folder:
-            lock = options.folder.locked("replay", patience_seconds=_LOCK_PATIENCE_SECONDS)
-            stack.enter_context(lock)
+        stack.enter_context(service.holding_folder())
         stack.callback(stores.close)
         stack.enter_context(member.joined())
         member.follow(serve)

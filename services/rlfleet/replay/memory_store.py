@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from rlfleet.core.files import replacing
 from rlfleet.core.manifest import check_format
+from rlfleet.replay import footprint
 from rlfleet.replay.store import Store
 
 log = logging.getLogger(__name__)
@@ -17,8 +18,6 @@ log = logging.getLogger(__name__)
 SAVED_REPLAY_FORMAT = 1
 # After one JSON line, each entry is this head, then the key, then the value.
 _ENTRY_HEAD = struct.Struct("<HII")  # key length, value length, CRC-32 of key and value
-# Two bytes objects, their allocator's rounding, and a slot in a dictionary with room to grow.
-_ENTRY_OVERHEAD = 180
 
 
 class MemoryStore(Store):
@@ -45,7 +44,7 @@ class MemoryStore(Store):
         return iter(list(self._entries))
 
     def footprint(self, key: bytes, value: bytes) -> int:
-        return len(key) + len(value) + _ENTRY_OVERHEAD
+        return footprint.in_process(len(key), len(value))
 
     def capacity(self, held_bytes: int) -> int | None:
         return self._capacity

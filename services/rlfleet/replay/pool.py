@@ -11,7 +11,8 @@ from rlfleet.core.spaces import Array
 from rlfleet.core.table import TableSpec
 from rlfleet.core.units import format_count, format_size
 from rlfleet.replay import records
-from rlfleet.replay.index import BLOCK_BYTES, Block, Draw, Index
+from rlfleet.replay.footprint import BLOCK_BYTES
+from rlfleet.replay.index import Block, Draw, Index
 from rlfleet.replay.store import Store, StoreFull
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from rlfleet.core.manifest import check_format
 from rlfleet.core.spaces import Array
 from rlfleet.core.table import TableSpec
 from rlfleet.replay.index import ITEM, Block
-from rlfleet.wire.chunks import check_declared_size
+from rlfleet.wire.chunks import check_chunks
 from rlfleet.wire.v1 import replay_pb2 as pb
 
 RECORD_FORMAT = 1
@@ -65,9 +65,8 @@ def checked_insert(request: pb.InsertRequest, table: TableSpec) -> tuple[list[by
         raise ValueError("the writer must be 1 to 32 letters and digits")
     if not 0 < len(request.chunks) <= _MAX_STREAMS:
         raise ValueError(f"an insert must have 1 to {_MAX_STREAMS} chunks")
-    chunks, chunk_bytes = list(request.chunks), table.chunk_dtype.itemsize
-    for chunk in chunks:
-        check_declared_size(chunk, chunk_bytes)
+    chunks = list(request.chunks)
+    check_chunks(chunks, table.chunk_dtype.itemsize)
     rows = len(chunks) * table.chunk_length
     if max(request.steps, request.episodes, len(request.returns)) > rows:
         raise ValueError(f"{rows} rows cannot hold that many steps or episodes")

@@ -12,24 +12,16 @@ from redis.retry import Retry
 from rlfleet.core.errors import Refusal
 from rlfleet.core.secrets import split_password
 from rlfleet.core.units import MIB
+from rlfleet.replay import footprint
 from rlfleet.replay.store import Store, StoreFull, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-# The dictionary entry, the object header and the strings' own headers.
-_ENTRY_OVERHEAD = 56
-_STRING_HEADER = 10
 # Of maxmemory, for client buffers and for the write that is on its way.
 _HEADROOM_SHARE = 0.05
 _HEADROOM_BYTES = MIB // 2
 # Redis serves one command at a time, so a long list of keys goes as a pipeline of short ones.
 _KEYS_PER_COMMAND = 512
-
-
-def size_class(size: int) -> int:
-    """What jemalloc gives for a request: four sizes for each doubling, up to 25% more."""
-    step = max(16, 1 << max(0, (size - 1).bit_length() - 3))
-    return -(-size // step) * step
 
 
 class RedisStore(Store):
@@ -82,8 +74,7 @@ class RedisStore(Store):
             )
 
     def footprint(self, key: bytes, value: bytes) -> int:
-        name = size_class(len(self._prefix) + len(key) + _STRING_HEADER)
-        return name + size_class(len(value) + _STRING_HEADER) + _ENTRY_OVERHEAD
+        return footprint.in_redis(len(self._prefix) + len(key), len(value))
 
     def capacity(self, held_bytes: int) -> int | None:
         with self._translating_errors():

@@ -22,3 +22,8 @@ def keep_freed_memory() -> None:
     """Tensors are freed and made again on every step, and each fresh page costs a fault."""
     _mallopt(_MMAP_THRESHOLD, 32 * MIB)
     _mallopt(_TRIM_THRESHOLD, 256 * MIB)
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

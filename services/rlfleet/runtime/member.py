@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 from rlfleet.core.errors import Refusal
 from rlfleet.core.manifest import Manifest, Version
+from rlfleet.runtime.needs import require_planned_memory
 from rlfleet.runtime.service import Service
 from rlfleet.runtime.waits import Wait
 from rlfleet.runtime.watchdog import DEFAULT_PATIENCE_SECONDS
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 1.0
 _STARTING_PERIOD_SECONDS = 0.25
+_ALONE_SECONDS = 10
+_REMINDER_SECONDS = 60
 
 
 class _RunChanged(BaseException):
@@ -56,6 +60,7 @@ class Member:
         self._address = address
         self._digest = ""
         self._was_accepted = False
+        self._heard_at = self._remind_at = time.monotonic()
         self._working_on: Manifest | None = None
         self._left = threading.Event()
         self._beating = threading.Lock()
@@ -85,6 +90,7 @@ class Member:
                 log.info("The run has finished.")
                 return
             self._working_on = view.manifest
+            require_planned_memory(self.service.options.role, view.manifest)
             with suppress(_RunChanged):
                 work(view.manifest)
             self.service.waits.set(None)
@@ -121,12 +127,23 @@ class Member:
                         f"The parameter server at {error}. Give every service of a run the same "
                         "RLFLEET_TOKEN_FILE, and check RLFLEET_PARAMETER_SERVER."
                     ) from None
-                if self.trouble is None and not self._left.is_set():
-                    log.info("Lost the parameter server, and going on without it (%s).", error)
-                self.trouble = str(error)
+                self._note_silence(str(error))
                 return False
             self.trouble, self._was_accepted = None, True
+            self._heard_at = time.monotonic()
+            self._remind_at = self._heard_at + _ALONE_SECONDS
             return True
+
+    def _note_silence(self, trouble: str) -> None:
+        """Work goes on without the parameter server, so no named wait would tell of this."""
+        self.trouble, now = trouble, time.monotonic()
+        if self._was_accepted and now >= self._remind_at and not self._left.is_set():
+            self._remind_at = now + _REMINDER_SECONDS
+            log.warning(
+                "No word from the parameter server for %.0f s, so no new weights travel (%s).",
+                now - self._heard_at,
+                trouble,
+            )
 
     def _beat_until_left(self) -> None:
         while not self._left.is_set():

@@ -1,5 +1,6 @@
 """How large messages may be, and how long calls may take."""
 
+from rlfleet.core.table import TableSpec
 from rlfleet.core.units import GIB, MIB
 
 MAX_REPLAY_MESSAGE_BYTES = 256 * MIB
@@ -20,3 +21,12 @@ HOLD_SECONDS = 1.0
 HEARTBEAT_DEADLINE_SECONDS = 3.0
 # Keepalive pings find a dead peer long before this.
 TRANSFER_DEADLINE_SECONDS = 120.0
+
+# Small batches share a call, which costs as much as several of them. More would age priorities.
+_MAX_BATCHES_PER_CALL = 4
+_BYTES_PER_CALL = 8 * MIB
+
+
+def batches_per_call(table: TableSpec) -> int:
+    by_size = min(_BYTES_PER_CALL // table.batch_bytes, MAX_SAMPLE_ITEMS // table.batch_size)
+    return max(1, min(_MAX_BATCHES_PER_CALL, by_size))

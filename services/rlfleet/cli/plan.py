@@ -1,0 +1,108 @@
+"""`rlfleet plan`, and the same check before `rlfleet train`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import yaml
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlfleet.cli.output import only_our_output
+from rlfleet.config.resolve import resolve
+from rlfleet.core.errors import EXIT_REFUSED, Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.units import format_count, format_size, parse_size
+from rlfleet.planning.costs import Costs, Parts
+from rlfleet.planning.helm import helm_values
+from rlfleet.planning.measurements import Measurements
+from rlfleet.planning.plan import Plan, make_plan
+from rlfleet.planning.probing import measure
+from rlfleet.runtime.needs import own_memory_limit
+
+
+def plan_for_training(manifest: Manifest, measured: Measurements) -> Plan:
+    """A budget beyond what this machine has is cut down to that. Refuses a run that cannot fit."""
+    if measured.learner.device_refusal:
+        raise Refusal(measured.learner.device_refusal)
+    budget = min(own_memory_limit(), manifest.settings.run.memory or 2**62)
+    plan = make_plan(Costs.of(manifest, measured), budget, measured.learner.gpu_free)
+    if not plan.fits:
+        raise Refusal("\n".join([*plan.problems, *plan.advice]))
+    return plan
+
+
+def show_plan(
+    choices: Mapping[str, Any], *, gpu_memory: str | None, as_json: bool, for_helm: bool
+) -> int:
+    if as_json and for_helm:
+        raise Refusal("Give --json or --helm-values, not both.")
+    try:
+        gpu_budget = None if gpu_memory is None else max(1, parse_size(gpu_memory))
+    except ValueError as error:
+        raise Refusal(f"--gpu-memory cannot be {gpu_memory}: {error}.") from None
+    logging.basicConfig(format="%(message)s")
+    with only_our_output():
+        manifest = resolve(choices).manifest
+    settings = manifest.settings
+    if gpu_budget and settings.learner.device == "cpu":
+        raise Refusal("--gpu-memory plans for a GPU, but learner.device is cpu. Drop one of them.")
+
+    measured = measure(manifest)
+    wants_gpu = bool(gpu_budget) or settings.learner.device.startswith("cuda")
+    costs = Costs.of(manifest, measured, on_gpu=wants_gpu)
+    # A cluster is not this machine, so only a stated budget bounds its values.
+    budget = settings.run.memory or (2**50 if for_helm else own_memory_limit())
+    plan = make_plan(costs, budget, gpu_budget or measured.learner.gpu_free)
+
+    if as_json:
+        click.echo(plan.model_dump_json(indent=2, exclude={"budgets"}))
+    elif not for_helm:
+        _print_report(plan, manifest)
+    elif plan.fits:
+        click.echo(yaml.safe_dump(helm_values(plan, costs), sort_keys=False), nl=False)
+    if not plan.fits and not as_json:
+        raise Refusal("\n".join([*plan.problems, *plan.advice]))
+    return 0 if plan.fits else EXIT_REFUSED
+
+
+def headline(plan: Plan) -> str:
+    return (
+        f"Memory: {format_size(plan.total_bytes)} at the peak, of {format_size(plan.budget_bytes)}."
+        f" Replay holds {format_count(plan.replay_steps)} steps, at about "
+        f"{plan.replay_step_bytes:,.0f} bytes each."
+    )
+
+
+def _print_report(plan: Plan, manifest: Manifest) -> None:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("service")
+    table.add_column("peak", justify="right")
+
+    def add(name: str, size: int, parts: Parts) -> None:
+        table.add_row(Text(name, "bold"), Text(format_size(size), "bold"))
+        for part, part_size in parts.items():
+            table.add_row(f"  {part}", format_size(part_size))
+
+    for service in plan.services:
+        each = f", each of {service.count}" if service.count > 1 else ""
+        add(service.role + each, service.memory_bytes, service.parts)
+        if service.gpu_bytes:
+            how = " (an estimate: there is no GPU here)" if plan.gpu_is_estimated else ""
+            add(f"{service.role}'s GPU{how}", service.gpu_bytes, service.gpu_parts)
+    if plan.redis_bytes:
+        add("Redis, with headroom for persistence", plan.redis_bytes, {})
+    add("launcher", plan.launcher_bytes, {})
+
+    settings, console = manifest.settings, Console(highlight=False, markup=False)
+    console.print(f"{settings.agent_name} on {settings.env.name}, {settings.run.preset} preset")
+    console.print(table)
+    if plan.fits:
+        for line in ("", headline(plan), *plan.advice, "It fits."):
+            console.print(line, soft_wrap=True)
+    else:
+        console.print(
+            "\nIt does not fit, even at the smallest replay and micro-batch, shown above."
+        )

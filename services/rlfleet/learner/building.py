@@ -1,0 +1,38 @@
+"""Building an agent's objective on a device, ready to update."""
+
+from collections.abc import Callable
+
+import torch
+
+from rlfleet.agents.registry import agent_of
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.learner.device import choose_precision, describe_free_memory, is_out_of_memory
+from rlfleet.learner.update import Updater
+
+
+def build_updater(
+    manifest: Manifest, device: torch.device, tick: Callable[[], None] = lambda: None
+) -> Updater:
+    learner, agent = manifest.settings.learner, agent_of(manifest)
+    limits = manifest.table.batch_size, learner.micro_batch_rows, manifest.budgets.micro_batch_rows
+    # Adam's moments decay into denormal numbers, which are many times slower on a CPU.
+    torch.set_flush_denormal(True)
+    torch.manual_seed(manifest.settings.run.seed)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return Updater(
+            agent.objective(agent.network().to(device)),
+            device,
+            micro_batch_rows=min(rows for rows in limits if rows),
+            precision=choose_precision(learner.precision, device),
+            tick=tick,
+        )
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Refusal(
+            f"The network and its optimiser do not fit. {describe_free_memory(device)} "
+            "Free that memory, or shrink agent.network. `rlfleet plan` shows what is needed."
+        ) from None

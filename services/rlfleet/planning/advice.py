@@ -1,0 +1,113 @@
+"""Why a run does not fit, and settings under which it would."""
+
+from dataclasses import replace
+from typing import Any
+
+from rlfleet.core.units import format_count, format_size, size_setting
+from rlfleet.planning.costs import total
+from rlfleet.planning.sharing import GROWTH_SHARE, USABLE_SHARE, Sharing, largest
+
+
+def problems(sharing: Sharing) -> list[str]:
+    costs, found = sharing.costs, []
+    if sharing.floor > sharing.usable:
+        worst = max(sharing.services(1, costs.fewest_steps), key=lambda s: s.count * s.memory_bytes)
+        who = f"{worst.count} actors" if worst.count > 1 else f"the {worst.role}"
+        part = max(worst.parts, key=worst.parts.__getitem__)
+        found.append(
+            f"This run needs at least {format_size(sharing.floor / USABLE_SHARE)} of memory, and "
+            f"has {format_size(sharing.budget)}. The most goes to {who}: "
+            f"{format_size(worst.count * worst.memory_bytes)}, of which "
+            f"{format_size(worst.count * worst.parts[part])} is {part}."
+        )
+    if not sharing.fits_gpu(1):
+        found.append(
+            f"Even one item at a time needs {format_size(total(costs.gpu(1)) / USABLE_SHARE)} "
+            f"on the GPU, which has {format_size(sharing.gpu_budget or 0)} free. "
+            f"{costs.measured.learner.gpu_holders}".strip()
+        )
+    max_bytes = costs.manifest.settings.replay.max_bytes
+    if max_bytes is not None and max_bytes < sharing.fewest_bytes:
+        found.append(
+            f"replay.max_bytes ({format_size(max_bytes)}) cannot hold whole windows of every "
+            f"environment, at {costs.step_bytes:,.0f} bytes a step, so learning would never "
+            f"start. It must be at least {size_setting(sharing.fewest_bytes)}."
+        )
+    return found
+
+
+def remarks(sharing: Sharing, rows: int, steps: int) -> list[str]:
+    costs, said = sharing.costs, []
+    if steps < sharing.wanted_steps:
+        max_bytes = costs.manifest.settings.replay.max_bytes
+        need = round(sharing.wanted_steps * costs.step_bytes)
+        fix = "--memory " + _budget_for(sharing, sharing.wanted_steps)
+        if max_bytes is not None and max_bytes < need:
+            fix = f"--set replay.max_bytes={size_setting(need)}"
+        said.append(
+            f"Replay will hold about {format_count(steps)} steps, not the "
+            f"{format_count(sharing.wanted_steps)} asked for. To hold them all: {fix}"
+        )
+    if rows < costs.max_rows:
+        said.append(
+            f"The learner will take each batch of {costs.batch_size} in parts of {rows}. "
+            "The updates are the same."
+        )
+    return said
+
+
+def _budget_for(sharing: Sharing, steps: int) -> str:
+    """A budget under which `share` gives replay that many steps."""
+    spare = sharing.total(sharing.costs.max_rows, steps) - sharing.floor
+    return size_setting(int((sharing.floor + spare / (1 - GROWTH_SHARE)) / USABLE_SHARE * 1.02))
+
+
+def remedies(sharing: Sharing) -> list[str]:
+    """Options that make it fit, each complete in itself. They leave a little to spare, because
+    the next measurement will differ a little."""
+    costs, always = sharing.costs, []
+    max_bytes = costs.manifest.settings.replay.max_bytes
+    if max_bytes is not None and max_bytes < sharing.fewest_bytes:
+        always.append(f"--set replay.max_bytes={size_setting(round(sharing.fewest_bytes * 1.1))}")
+    if not sharing.fits_gpu(1):
+        cpu = replace(sharing, costs=replace(costs, on_gpu=False))
+        if costs.gpu_is_estimated or cpu.floor <= cpu.usable:
+            always.append("--set learner.device=cpu")
+            sharing, costs = cpu, cpu.costs
+    if sharing.floor <= sharing.usable:
+        return [f"Use: {' '.join(always)}"]
+
+    options = []
+    if shrunk := _shrink(sharing):
+        options.append(f"Use: {' '.join([*always, *shrunk])}")
+    memory = size_setting(int(sharing.floor / USABLE_SHARE * 1.05))
+    lead = "Or, with more memory" if options else "No smaller fleet fits. With more memory"
+    return [*options, f"{lead}: {' '.join([*always, f'--memory {memory}'])}"]
+
+
+def _shrink(sharing: Sharing) -> list[str] | None:
+    """Fewer actors first, as that leaves what is learned alone; the batch size last."""
+    flags = {
+        "actors": "--actors {}",
+        "envs": "--set actor.envs={}",
+        "batch_size": "--set agent.batch_size={}",
+    }
+
+    def fits(counts: dict[str, Any]) -> bool:
+        smaller = replace(sharing, costs=replace(sharing.costs, **counts))
+        return smaller.floor <= 0.98 * sharing.usable
+
+    def most_that_fits(name: str) -> int:
+        return largest(getattr(sharing.costs, name), lambda count: fits(chosen | {name: count}))
+
+    chosen: dict[str, int] = {}
+    for name in flags:
+        chosen[name] = 1
+        if fits(chosen):
+            break
+    else:
+        return None
+    for name in reversed(chosen):
+        chosen[name] = most_that_fits(name)
+    changed = {name: n for name, n in chosen.items() if n != getattr(sharing.costs, name)}
+    return [flags[name].format(count) for name, count in changed.items()]

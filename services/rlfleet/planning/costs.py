@@ -1,0 +1,150 @@
+"""Each service's peak memory, in named parts, from measurements and from what the code holds."""
+
+from dataclasses import dataclass
+
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.units import MIB
+from rlfleet.planning.measurements import Line, Measurements
+from rlfleet.wire.limits import PIECE_BYTES, batches_per_call
+
+Parts = dict[str, int]
+
+# Threads, channels and library pages that only real traffic brings in.
+_TRAFFIC_BYTES = 8 * MIB
+# gRPC and protobuf hold a message about this many times while it passes through.
+_MESSAGE_COPIES = 3
+# Redis with an append-only file stores this share of its limit: a rewrite forks.
+REDIS_PERSISTENT_SHARE = 0.65
+_REDIS_BYTES = 16 * MIB
+
+# For a GPU that is not here to measure: CUDA's context and cuDNN's workspace on the device, the
+# allocator's rounding, and CUDA's libraries on the host.
+_CUDA_CONTEXT_BYTES = 700 * MIB
+_CUDA_SLACK = 1.25
+_CUDA_HOST_BYTES = 1500 * MIB
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`actors`, `envs` and `batch_size` may differ from the manifest's, to try other settings."""
+
+    manifest: Manifest
+    measured: Measurements
+    actors: int
+    envs: int
+    batch_size: int
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest, measured: Measurements, *, on_gpu: bool = False) -> "Costs":
+        actor = manifest.settings.actor
+        on_gpu = on_gpu or measured.learner.gpu_by_rows is not None
+        return cls(manifest, measured, actor.count, actor.envs, manifest.table.batch_size, on_gpu)
+
+    @property
+    def gpu_is_estimated(self) -> bool:
+        return self.on_gpu and self.measured.learner.gpu_by_rows is None
+
+    @property
+    def max_rows(self) -> int:
+        return min(self.batch_size, self.manifest.settings.learner.micro_batch_rows or 2**31)
+
+    @property
+    def step_bytes(self) -> float:
+        """As `replay.bytes` counts a step."""
+        return self.measured.actor.step_bytes + self.measured.actor.index_bytes
+
+    @property
+    def fewest_steps(self) -> int:
+        """Below this, windows would be evicted before they were complete."""
+        table = self.manifest.table
+        return 2 * self.actors * self.envs * (table.reach + 1) * table.chunk_length
+
+    def actor(self, envs: int | None = None) -> Parts:
+        by_envs, envs = self.measured.actor.by_envs, envs or self.envs
+        blocks = self.manifest.table.reach + 2 + _MESSAGE_COPIES
+        return {
+            "libraries and network": by_envs.fixed + _TRAFFIC_BYTES,
+            f"{envs} environments": by_envs.each * envs,
+            "weights on their way in": _MESSAGE_COPIES * self.measured.learner.weights,
+            "experience on its way out": blocks * self._block_bytes,
+        }
+
+    def parameter_server(self) -> Parts:
+        weights = self.measured.learner.weights
+        copies = 3 + self.manifest.settings.actor.evaluator
+        pieces = min(weights, PIECE_BYTES) * _MESSAGE_COPIES
+        return {
+            "libraries": self.measured.learner.shell + _TRAFFIC_BYTES // 2,
+            "weights": copies * weights + (1 + self.actors) * pieces,
+        }
+
+    def replay(self, steps: int) -> Parts:
+        actor = self.measured.actor
+        in_flight = _MESSAGE_COPIES * (self.actors * self._block_bytes + self._sample_bytes)
+        parts = {
+            "libraries": self.measured.learner.shell + _TRAFFIC_BYTES,
+            "calls in flight": in_flight,
+            "index": round(steps * actor.index_bytes),
+        }
+        if not self.manifest.settings.replay.redis_url:
+            parts["experience"] = round(steps * actor.step_bytes)
+        return parts
+
+    def redis(self, steps: int) -> Parts:
+        stored = round(steps * self.measured.actor.step_bytes) + _REDIS_BYTES
+        return {
+            "experience": stored,
+            "headroom for persistence": round(stored / REDIS_PERSISTENT_SHARE) - stored,
+        }
+
+    def learner(self, rows: int) -> Parts:
+        learner = self.measured.learner
+        per_call = batches_per_call(self.manifest.table)
+        parts = {
+            "libraries, network and optimiser": learner.at_rest + _TRAFFIC_BYTES,
+            "prefetched batches": (per_call + per_call // 2 + 1) * self._batch_bytes
+            + _MESSAGE_COPIES * self._sample_bytes,
+            "weights on their way out": _MESSAGE_COPIES * learner.weights,
+        }
+        if self.gpu_is_estimated:
+            parts["CUDA's libraries"] = _CUDA_HOST_BYTES
+        update = learner.by_rows.at(1 if self.gpu_is_estimated else rows) - learner.at_rest
+        # A checkpoint is made between updates, from a snapshot and its encoding.
+        checkpoint = 3 * learner.state
+        if update >= checkpoint:
+            return parts | {f"an update, {rows} items at a time": update}
+        return parts | {"a checkpoint being written": checkpoint}
+
+    def gpu(self, rows: int) -> Parts:
+        if not self.on_gpu:
+            return {}
+        learner = self.measured.learner
+        line = learner.gpu_by_rows or Line(
+            fixed=_CUDA_CONTEXT_BYTES + learner.state + learner.weights,
+            each=round(learner.by_rows.each * _CUDA_SLACK),
+        )
+        return {
+            "context, network and optimiser": line.fixed,
+            "batch": self._batch_bytes,
+            f"an update, {rows} items at a time": line.each * rows,
+        }
+
+    @property
+    def _batch_bytes(self) -> int:
+        table = self.manifest.table
+        return table.batch_bytes * self.batch_size // table.batch_size
+
+    @property
+    def _block_bytes(self) -> int:
+        return round(self.envs * self.manifest.table.chunk_length * self.measured.actor.step_bytes)
+
+    @property
+    def _sample_bytes(self) -> int:
+        table = self.manifest.table
+        rows = self.batch_size * (table.window.rows + table.chunk_length)
+        return round(batches_per_call(table) * rows * self.measured.actor.step_bytes)
+
+
+def total(parts: Parts) -> int:
+    return sum(parts.values())

@@ -1,0 +1,37 @@
+"""A plan as values for the Helm chart."""
+
+from typing import Any
+
+from rlfleet.core.units import MIB, size_setting
+from rlfleet.planning.costs import Costs, total
+from rlfleet.planning.plan import Plan
+
+# Over the planned peak. Actors get more, as their environments may grow.
+_MARGIN, _ACTOR_MARGIN = 1.2, 1.5
+# Real play may compress worse than the plan's sample of random play.
+_EXPERIENCE_MARGIN = 1.3
+_SMALLEST_LIMIT = 256 * MIB
+
+
+def helm_values(plan: Plan, costs: Costs) -> dict[str, Any]:
+    """Requests equal limits: a service plans by its limit, so the node must have that much."""
+
+    def resources(size: float) -> dict[str, Any]:
+        memory = size_setting(max(_SMALLEST_LIMIT, round(size)))
+        return {"resources": {"requests": {"memory": memory}, "limits": {"memory": memory}}}
+
+    actor = costs.manifest.settings.actor
+    # The chart keeps experience in Redis, wherever a local run would.
+    replay = costs.replay(plan.replay_steps)
+    replay.pop("experience", None)
+    learner = plan.of_role("learner").memory_bytes
+    return {
+        "actor": {"replicas": actor.count} | resources(total(costs.actor()) * _ACTOR_MARGIN),
+        "evaluator": resources(total(costs.actor(actor.evaluation_episodes)) * _ACTOR_MARGIN),
+        "learner": {"gpus": int(costs.on_gpu)}
+        # The learner's pod also runs the probes that make its plan.
+        | resources(max(learner, total(costs.actor())) * _MARGIN + plan.launcher_bytes),
+        "replay": resources(total(replay) * _MARGIN),
+        "parameterServer": resources(total(costs.parameter_server()) * _MARGIN),
+        "redis": resources(total(costs.redis(plan.replay_steps)) * _EXPERIENCE_MARGIN),
+    }

@@ -1,0 +1,50 @@
+"""What the probes find. Every figure is in bytes of resident memory, unless it says otherwise."""
+
+from rlfleet.core.spaces import Spec
+
+
+class Line(Spec):
+    """A cost that grows with a count."""
+
+    fixed: int
+    each: int
+
+    def at(self, count: int) -> int:
+        return self.fixed + self.each * count
+
+    @classmethod
+    def through(cls, points: dict[int, int], *, least_each: int = 0) -> "Line":
+        """Through the largest count, at the slope from the smallest."""
+        few, many = min(points), max(points)
+        each = max(least_each, (points[many] - points[few]) // max(1, many - few))
+        return cls(fixed=points[many] - each * many, each=each)
+
+
+class ActorCosts(Spec):
+    by_envs: Line
+    step_bytes: float
+    """What one step costs in the store, compressed."""
+    index_bytes: float
+    """What one step costs in replay's index."""
+
+
+class LearnerCosts(Spec):
+    shell: int
+    """A service with its servers running, before any role's work."""
+    weights: int
+    state: int
+    """All that a checkpoint holds."""
+    at_rest: int
+    by_rows: Line
+    """The peak of an update, by items in a micro-batch."""
+    gpu_by_rows: Line | None = None
+    """The same on the GPU, its context included. None where there is no GPU."""
+    gpu_free: int | None = None
+    gpu_holders: str = ""
+    device_refusal: str | None = None
+    """Why learner.device cannot be used on this machine."""
+
+
+class Measurements(Spec):
+    actor: ActorCosts
+    learner: LearnerCosts

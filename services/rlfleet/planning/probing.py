@@ -1,0 +1,160 @@
+"""Running the probes, and keeping what they found for the next start."""
+
+import hashlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlfleet import __version__
+from rlfleet.core.errors import Refusal
+from rlfleet.core.files import write_atomically
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.run_folder import RunFolder
+from rlfleet.core.units import MIB, format_size
+from rlfleet.planning.measurements import Measurements
+from rlfleet.runtime.limits import available_memory
+
+log = logging.getLogger(__name__)
+
+_FIRST_RESULT_SECONDS = 300
+# A probe is ended before the kernel would pick a victim.
+_LAST_FREE_BYTES = 24 * MIB
+# Two probes run side by side only where there is clearly room for both.
+_SIDE_BY_SIDE_BYTES = 2048 * MIB
+_POLL_SECONDS = 0.02
+
+
+def measure(manifest: Manifest, tick: Callable[[], None] = lambda: None) -> Measurements:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        probes = [_Probe(role, manifest, Path(scratch)) for role in ("actor", "learner")]
+        for probe in probes:
+            stack.callback(probe.end)
+        groups = [probes] if available_memory() > _SIDE_BY_SIDE_BYTES else [[p] for p in probes]
+        for group in groups:
+            for probe in group:
+                probe.start()
+            while any([probe.is_working() for probe in group]):  # noqa: C419 (each must be asked)
+                tick()
+                time.sleep(_POLL_SECONDS)
+        return Measurements.model_validate({probe.role: probe.result() for probe in probes})
+
+
+def measure_once(
+    manifest: Manifest, folder: RunFolder, tick: Callable[[], None] = lambda: None
+) -> Measurements:
+    """Reuses the folder's measurements while nothing that they depend on has changed."""
+    with suppress(OSError, ValueError, KeyError):
+        saved = json.loads(folder.measurements.read_bytes())
+        if saved["key"] == _key(manifest):
+            return Measurements.model_validate(saved["measurements"])
+    return measure(manifest, tick)
+
+
+def keep(measurements: Measurements, manifest: Manifest, folder: RunFolder) -> None:
+    saved = {"key": _key(manifest), "measurements": measurements.model_dump()}
+    with suppress(OSError):
+        write_atomically(folder.measurements, json.dumps(saved))
+
+
+def _key(manifest: Manifest) -> str:
+    learner = manifest.settings.learner
+    facts = [
+        manifest.fingerprint(),
+        manifest.table.batch_size,
+        manifest.settings.actor.envs,
+        bool(manifest.settings.replay.redis_url),
+        [learner.device, learner.precision, learner.micro_batch_rows],
+        [__version__, metadata.version("torch"), os.environ.get("CUDA_VISIBLE_DEVICES")],
+        sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*")),
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class _Probe:
+    """It writes a better result at each stage, so one that is cut short still gives a plan."""
+
+    def __init__(self, role: str, manifest: Manifest, scratch: Path) -> None:
+        self.role = role
+        self._manifest = manifest
+        self._request, self._results, self._output = (
+            scratch / f"{role}.{kind}" for kind in ("manifest", "results", "log")
+        )
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cut_short: str | None = None
+
+    def start(self) -> None:
+        self._request.write_text(self._manifest.as_json, encoding="utf-8")
+        self._results.touch()
+        self._size, self._heard_at = 0, time.monotonic()
+        command = [sys.executable, "-P", "-m", "rlfleet.probes", self.role]
+        with self._output.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, self._request, self._results],
+                # Closes when this process ends, and the probe ends with it.
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            )
+
+    def is_working(self) -> bool:
+        assert self._process is not None
+        if self._process.poll() is not None:
+            return False
+        if (size := self._results.stat().st_size) != self._size:
+            self._size, self._heard_at = size, time.monotonic()
+        settings = self._manifest.settings
+        patience = (settings.env if self.role == "actor" else settings.learner).timeout_seconds + 5
+        if time.monotonic() - self._heard_at > (patience if size else _FIRST_RESULT_SECONDS):
+            self._cut_short = "it hung"
+        elif available_memory() < _LAST_FREE_BYTES:
+            with suppress(psutil.Error):
+                used = psutil.Process(self._process.pid).memory_info().rss
+                self._cut_short = f"memory ran out at {format_size(used)}"
+        if self._cut_short:
+            self.end()
+        return not self._cut_short
+
+    def result(self) -> Any:
+        assert self._process is not None
+        lines = self._results.read_text(encoding="utf-8").split("\n")[:-1]
+        last = json.loads(lines[-1]) if lines else None
+        if last is not None and "refusal" in last:
+            raise Refusal(last["refusal"])
+        if self._process.returncode == 0:
+            return last
+        trial = f"A trial of the {self.role} on {self._manifest.settings.env.name}"
+        if last is None:
+            raise Refusal(
+                f"{trial} failed: {self._cause()}. If it is short of memory, raise the limit, or "
+                "shrink the network, the sequences or the environment."
+            )
+        log.warning("%s ended early, so its plan is rough: %s.", trial, self._cause())
+        return last
+
+    def end(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            if self._process.stdin is not None:
+                self._process.stdin.close()
+
+    def _cause(self) -> str:
+        assert self._process is not None
+        if self._cut_short:
+            return self._cut_short
+        if self._process.returncode < 0:
+            return f"it was killed by signal {-self._process.returncode}"
+        lines = self._output.read_text(errors="replace").strip().splitlines()
+        return lines[-1].rstrip(".") if lines else f"it exited with {self._process.returncode}"

@@ -1,0 +1,129 @@
+"""Sharing a memory budget among the services of a local run."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel
+
+from rlfleet.core.manifest import Budgets
+from rlfleet.core.status import Role
+from rlfleet.core.units import KIB, MIB
+from rlfleet.planning.costs import Costs, Parts, total
+
+# Of a budget. The rest covers the plan's own error.
+USABLE_SHARE = 0.95
+# Of what the smallest possible run leaves, kept for environments to grow into.
+GROWTH_SHARE = 0.15
+# The launcher has loaded the environment too, but not torch.
+_LAUNCHER_OVER_SHELL = 24 * MIB
+_EMPTY_INDEX_BYTES = 64 * KIB
+_UNLIMITED = 2**60
+
+
+class ServicePlan(BaseModel):
+    role: Role
+    count: int = 1
+    memory_bytes: int
+    """The peak of one replica."""
+    gpu_bytes: int = 0
+    parts: Parts
+    gpu_parts: Parts = {}
+
+
+def largest(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest count from 1 to `most` that fits, or 0. Smaller ones must fit too."""
+    return bisect_right(range(1, most + 1), False, key=lambda count: not fits(count))
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Replay is sure of half of what is spare. The learner takes the largest micro-batch that
+    fits in the rest, and replay gets what is then left."""
+
+    costs: Costs
+    budget: int
+    gpu_budget: int | None
+
+    @property
+    def usable(self) -> int:
+        return int(self.budget * USABLE_SHARE)
+
+    @property
+    def launcher_bytes(self) -> int:
+        return self.costs.measured.learner.shell + _LAUNCHER_OVER_SHELL
+
+    @property
+    def floor(self) -> int:
+        return self.total(1, self.costs.fewest_steps)
+
+    @property
+    def wanted_steps(self) -> int:
+        settings = self.costs.manifest.settings
+        return min(settings.replay.max_steps, settings.run.steps)
+
+    def services(self, rows: int, steps: int) -> list[ServicePlan]:
+        costs, actor = self.costs, self.costs.manifest.settings.actor
+
+        def service(role: Role, parts: Parts, count: int = 1) -> ServicePlan:
+            on_gpu = costs.gpu(rows) if role == "learner" else {}
+            return ServicePlan(
+                role=role,
+                count=count,
+                memory_bytes=total(parts),
+                parts=parts,
+                gpu_bytes=total(on_gpu),
+                gpu_parts=on_gpu,
+            )
+
+        services = [
+            service("parameter-server", costs.parameter_server()),
+            service("replay", costs.replay(steps)),
+            service("learner", costs.learner(rows)),
+            service("actor", costs.actor(), costs.actors),
+        ]
+        if actor.evaluator:
+            services.append(service("evaluator", costs.actor(actor.evaluation_episodes)))
+        return services
+
+    def total(self, rows: int, steps: int) -> int:
+        services = sum(s.count * s.memory_bytes for s in self.services(rows, steps))
+        redis = total(self.costs.redis(steps)) if self._redis_is_here else 0
+        return services + self.launcher_bytes + redis
+
+    @property
+    def _redis_is_here(self) -> bool:
+        url = self.costs.manifest.settings.replay.redis_url
+        return url is not None and urlsplit(url).hostname in (None, "localhost", "127.0.0.1", "::1")
+
+    def fits_gpu(self, rows: int) -> bool:
+        return total(self.costs.gpu(rows)) <= (self.gpu_budget or _UNLIMITED) * USABLE_SHARE
+
+    @property
+    def fewest_bytes(self) -> int:
+        return round(self.costs.fewest_steps * self.costs.step_bytes) + _EMPTY_INDEX_BYTES
+
+    def share(self) -> tuple[int, int, Budgets]:
+        """Items in a micro-batch, steps in replay, and the limits that enforce them."""
+        costs, replay = self.costs, self.costs.manifest.settings.replay
+        fewest = costs.fewest_steps
+        growth = int((self.usable - self.floor) * GROWTH_SHARE)
+        room = self.usable - growth
+        wanted = min(self.wanted_steps, int((replay.max_bytes or _UNLIMITED) / costs.step_bytes))
+
+        def most_steps(rows: int, limit: int, most: int) -> int:
+            return max(fewest, largest(most, lambda steps: self.total(rows, steps) <= limit))
+
+        assured = most_steps(1, (self.floor + room) // 2, wanted)
+        rows = largest(
+            costs.max_rows, lambda rows: self.total(rows, assured) <= room and self.fits_gpu(rows)
+        )
+        # Real play may compress worse than the sample, so replay may use all that is left.
+        possible = most_steps(rows, room, 2**40)
+        budgets = Budgets(
+            replay_bytes=round(possible * costs.step_bytes) + _EMPTY_INDEX_BYTES,
+            micro_batch_rows=rows,
+            actor_bytes=int(total(costs.actor()) / USABLE_SHARE) + growth // costs.actors,
+        )
+        return rows, min(wanted, possible), budgets

@@ -1,0 +1,1 @@
+"""Short-lived processes that measure what the plan and the doctor report."""

@@ -1,0 +1,50 @@
+"""`python -m rlfleet.probes ROLE MANIFEST RESULTS` appends ever better results to a file."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Manifest
+from rlfleet.runtime.allocator import keep_freed_memory, share_one_arena
+from rlfleet.runtime.limits import process_usage
+from rlfleet.runtime.options import ServiceOptions
+from rlfleet.runtime.service import Service
+from rlfleet.runtime.stopping import StopRequest
+from rlfleet.wire.transport import Credentials
+
+
+def _start_shell() -> int:
+    """Runs the real servers, as every service does, and returns what that takes."""
+    credentials = Credentials(os.urandom(16).hex())
+    options = ServiceOptions(
+        "actor", credentials, "probe", host="127.0.0.1", grpc_port=0, http_port=0
+    )
+    Service(options, StopRequest()).listen()
+    return process_usage().memory_bytes
+
+
+class _ExitAtOnce(StopRequest):
+    def make(self, *_: object) -> None:
+        os._exit(1)
+
+
+def main(role: str, manifest_path: str, results_path: str) -> None:
+    _ExitAtOnce().on_closed_input()
+    share_one_arena()
+    keep_freed_memory()
+    shell = _start_shell()
+    manifest = Manifest.from_json(Path(manifest_path).read_text(encoding="utf-8"), manifest_path)
+    with Path(results_path).open("a", encoding="utf-8") as results:
+        try:
+            for costs in import_module(f"rlfleet.probes.{role}").measure(manifest, shell):
+                print(costs.model_dump_json(), file=results, flush=True)
+        except Refusal as refusal:
+            print(json.dumps({"refusal": str(refusal)}), file=results, flush=True)
+    # As in a service, no thread may hold the exit up.
+    os._exit(0)
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,89 @@
+"""Measures an actor: the real environments and network, and how well real steps compress."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from rlfleet.actor.writer import SealedBlock, Writer
+from rlfleet.agents.base import Situation
+from rlfleet.agents.registry import AnyAgent, agent_of
+from rlfleet.core.manifest import Manifest
+from rlfleet.core.units import MIB
+from rlfleet.envs.factory import make_envs
+from rlfleet.planning.measurements import ActorCosts, Line
+from rlfleet.probes.growth import growing_sizes, peak_bytes
+from rlfleet.replay.footprint import block_index_bytes, block_store_bytes
+
+_SAMPLE_SECONDS = 1.0
+_SAMPLE_PATIENCE_SECONDS = 8.0
+_SAMPLE_STEPS = 240
+# An environment that leaks must not take the probe with it.
+_SAMPLE_GROWTH_BYTES = 64 * MIB
+
+
+def measure(manifest: Manifest, shell: int) -> Iterator[ActorCosts]:
+    torch.set_num_threads(1)
+    table, agent = manifest.table, agent_of(manifest)
+    network = agent.network().eval().requires_grad_(False)
+    chunk_bytes = table.chunk_dtype.itemsize
+    peaks: dict[int, int] = {}
+
+    def costs(blocks: list[SealedBlock]) -> ActorCosts:
+        """Without a sample, nothing is taken to compress."""
+        envs, on_redis = manifest.settings.actor.envs, bool(manifest.settings.replay.redis_url)
+        chunks = [chunk for block in blocks for chunk in block.chunks] or [bytes(chunk_bytes)]
+        steps = sum(block.steps for block in blocks) or table.chunk_length
+        items = sum(len(block.items.stream) for block in blocks) or steps // table.window.stride
+        sizes, share = [len(chunk) for chunk in chunks], len(chunks) / envs
+        return ActorCosts(
+            by_envs=Line.through(peaks, least_each=chunk_bytes),
+            step_bytes=block_store_bytes(sizes, items, blocks=share, on_redis=on_redis) / steps,
+            index_bytes=block_index_bytes(items, blocks=share) / steps,
+        )
+
+    with torch.inference_mode():
+        acting = None
+        for count in growing_sizes(manifest.settings.actor.envs):
+            if acting is not None:
+                acting.close()
+            acting = _act(manifest, agent, network, count)
+            next(acting)
+            peaks[count] = peak_bytes()
+            yield costs([])
+        assert acting is not None
+        yield costs(_sample(acting))
+        acting.close()
+
+
+def _act(
+    manifest: Manifest, agent: AnyAgent, network: torch.nn.Module, count: int
+) -> Generator[SealedBlock | None, None, None]:
+    """Plays as in the warm-up, and pauses after each step."""
+    policy = agent.policy(network, np.random.default_rng(0))
+    writer = Writer(manifest.table, count, policy.first_priorities)
+    situation = Situation(np.zeros(count), updates=0)
+    with closing(make_envs(manifest.settings.env, count=count, seed=0)) as envs:
+        state, step = policy.initial_state(count), envs.reset()
+        while True:
+            decision = policy.act(step, state, situation)
+            block = writer.append(step, decision.actions, decision.extras)
+            state, step = decision.state, envs.step(decision.actions)
+            yield block
+
+
+def _sample(acting: Iterator[SealedBlock | None]) -> list[SealedBlock]:
+    blocks: list[SealedBlock] = []
+    started, at_start = time.monotonic(), peak_bytes()
+    for steps, block in enumerate(acting):
+        if block is not None:
+            blocks.append(block)
+        seconds = time.monotonic() - started
+        has_enough = len(blocks) >= 4 and (steps >= _SAMPLE_STEPS or seconds > _SAMPLE_SECONDS)
+        has_grown = peak_bytes() - at_start > _SAMPLE_GROWTH_BYTES
+        if has_enough or has_grown or seconds > _SAMPLE_PATIENCE_SECONDS:
+            break
+    # Games open on a still screen, which says little about the rest.
+    return blocks[1:] or blocks
