@@ -4,20 +4,27 @@ import logging
 import time
 from contextlib import closing, suppress
 from statistics import fmean
+from typing import Any
 
 from prometheus_client import Gauge
 
 from rlfleet.actor.acting import open_envs, seeded_rng, use_threads
 from rlfleet.actor.evaluation import play_episodes
 from rlfleet.actor.weights import WeightFollower
+from rlfleet.agents.base import Policy
 from rlfleet.agents.registry import agent_of
 from rlfleet.core.manifest import Manifest
+from rlfleet.envs.base import VectorEnv
 from rlfleet.nets import weights as codec
 from rlfleet.runtime.member import Member
+from rlfleet.runtime.watchdog import DEFAULT_PATIENCE_SECONDS
 from rlfleet.wire.calls import Unreachable
 from rlfleet.wire.messages import Weights
 
 log = logging.getLogger(__name__)
+
+# The parameter server's word on what it holds can be a heartbeat old.
+_OFFER_SECONDS = 2.0
 
 
 def evaluate_forever(member: Member, manifest: Manifest, score_gauge: Gauge) -> None:
@@ -25,6 +32,7 @@ def evaluate_forever(member: Member, manifest: Manifest, score_gauge: Gauge) -> 
     use_threads(service.options.threads)
     agent = agent_of(manifest)
     network = agent.network().eval().requires_grad_(False)
+    best: Weights | None = None
     with closing(WeightFollower(member, manifest.run_id, network)) as weights:
         while True:
             weights.wait_for_newer()
@@ -34,21 +42,39 @@ def evaluate_forever(member: Member, manifest: Manifest, score_gauge: Gauge) -> 
             rng = seeded_rng(member, manifest, version)
             count, seed = settings.actor.evaluation_episodes, int(rng.integers(2**31))
             with closing(open_envs(member, manifest, count, seed)) as envs:
-                policy = agent.policy(network, rng)
-                scores = play_episodes(policy, envs, updates=version.update, on_step=member.tick)
-            score = fmean(scores.returns)
+                score = _play(member, manifest, agent.policy(network, rng), envs, version.update)
+            service.pulse.expect(DEFAULT_PATIENCE_SECONDS)
             log.info("Update %d scores %.2f over %d episodes.", version.update, score, count)
             score_gauge.set(score)
             service.figures.update(evaluation_return=score, weights_update=version.update)
 
-            best = member.view.best_score
-            if best is None or score > best:
+            if best is None or best.score is None or score > best.score:
                 data = codec.encode(codec.snapshot(network.state_dict()))
-                with suppress(Unreachable):
-                    member.client.publish(Weights(manifest.run_id, version, data, score))
-            _rest(member, settings.actor.evaluation_seconds)
+                best = Weights(manifest.run_id, version, data, score)
+            _rest(member, settings.actor.evaluation_seconds, best)
 
 
-def _rest(member: Member, seconds: float) -> None:
-    until = time.monotonic() + seconds
-    member.service.wait_until(lambda: time.monotonic() >= until, lambda: None, member.tick)
+def _play(
+    member: Member, manifest: Manifest, policy: Policy[Any], envs: VectorEnv, updates: int
+) -> float:
+    def on_step() -> None:
+        member.service.pulse.expect(manifest.settings.env.timeout_seconds, envs.whereabouts)
+        member.tick()
+
+    return fmean(play_episodes(policy, envs, updates=updates, on_step=on_step).returns)
+
+
+def _rest(member: Member, seconds: float, best: Weights) -> None:
+    """Offers the best until the parameter server has it, and again if a restart loses it."""
+    until, offer_at = time.monotonic() + seconds, 0.0
+
+    def is_over() -> bool:
+        nonlocal offer_at
+        held = member.view.best_score
+        if time.monotonic() >= offer_at and (held is None or held < (best.score or 0.0)):
+            with suppress(Unreachable):
+                member.client.publish(best)
+            offer_at = time.monotonic() + _OFFER_SECONDS
+        return time.monotonic() >= until
+
+    member.service.wait_until(is_over, lambda: None, member.tick)

@@ -35,7 +35,6 @@ class Sender:
         self._client = member.replay_client()
         self._outbox: Mailbox[pb.InsertRequest] = Mailbox()
         self._earlier: deque[pb.InsertRequest] = deque(maxlen=manifest.table.reach)
-        self._trouble: str | None = None
         self._closed = threading.Event()
         member.service.spawn("sender", self._send_until_closed)
 
@@ -61,8 +60,8 @@ class Sender:
         self._closed.set()
 
     def _reason(self) -> Wait:
-        trouble = self._trouble
-        return Wait("replay", f"replay ({trouble})") if trouble else _RATE_LIMIT
+        trouble = self._client.trouble
+        return self._member.blame(Wait("replay", f"replay ({trouble})")) if trouble else _RATE_LIMIT
 
     def _send_until_closed(self) -> None:
         with closing(self._client):
@@ -87,11 +86,9 @@ class Sender:
         while not self._closed.is_set():
             try:
                 reply = self._client.insert(request)
-            except Unreachable as error:
-                self._trouble = str(error)
+            except Unreachable:
                 self._closed.wait(RETRY_SECONDS)
                 continue
-            self._trouble = None
             if reply.outcome != pb.InsertResponse.OUTCOME_THROTTLED:
                 return reply.outcome == pb.InsertResponse.OUTCOME_STORED
             request.turn = reply.turn

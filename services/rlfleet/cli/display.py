@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -72,6 +72,8 @@ def render_status(status: RunStatus, seconds_allowed: float | None = None) -> Re
 
 
 class Display:
+    """A closed terminal or a full disk fails every write, and must not cost the run its save."""
+
     def __init__(self) -> None:
         self._console = Console(highlight=False)
         self._errors = Console(stderr=True, highlight=False)
@@ -83,20 +85,29 @@ class Display:
         if not self._console.is_interactive:
             yield
             return
-        with Live(console=self._console, auto_refresh=False, transient=True) as self._live:
+        live = self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        try:
+            with suppress(OSError):
+                live.start()
             yield
-        self._live = None
+        finally:
+            self._live = None
+            with suppress(OSError):
+                live.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        with suppress(OSError):
+            self._console.print(Text(text), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         console = self._console if self._live else self._errors
-        console.print(Text(text, style="yellow"), soft_wrap=True)
+        with suppress(OSError):
+            console.print(Text(text, style="yellow"), soft_wrap=True)
 
     def show(self, status: RunStatus, seconds_allowed: float | None) -> None:
         if self._live is not None:
-            self._live.update(render_status(status, seconds_allowed), refresh=True)
+            with suppress(OSError):
+                self._live.update(render_status(status, seconds_allowed), refresh=True)
         elif time.monotonic() >= self._next_line_at:
             self._next_line_at = time.monotonic() + _LINE_SECONDS
             waits = [
@@ -105,6 +116,8 @@ class Display:
                 if service.waiting_seconds >= _NOTABLE_WAIT_SECONDS
             ]
             usual = [f"bottleneck: {status.bottleneck}"] if status.bottleneck else []
+            if status.advice and not status.bottleneck and status.state != "starting":
+                usual = [status.advice]
             self.say(" | ".join([summary(status, seconds_allowed), *(waits[:3] or usual)]))
 
 

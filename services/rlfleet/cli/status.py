@@ -61,6 +61,8 @@ def folder_status(folder: RunFolder) -> RunStatus:
         status = RunStatus.before_start(manifest)
     if status.state not in ENDED_STATES and not folder.is_in_use():
         status.state, status.advice = "stopped", None
+    elif status.state not in ENDED_STATES and ports:
+        status.advice = "The parameter server does not answer, so these are its last figures."
     return status
 
 

@@ -47,7 +47,7 @@ class Manifest(Spec):
             data = json.loads(text)
             check_format(data["format_version"], MANIFEST_FORMAT, source)
             return cls.model_validate(data)
-        except (ValidationError, ValueError, KeyError, TypeError) as error:
+        except (ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
             cause = str(error).splitlines()[0]
             raise Refusal(f"{source} is not a valid manifest ({cause}).") from None
 

@@ -15,6 +15,7 @@ from rlfleet.core.spaces import EnvSpec
 from rlfleet.envs.atari import AtariEnvs
 from rlfleet.envs.atari_protocol import AtariProtocol
 from rlfleet.envs.base import VectorEnv
+from rlfleet.envs.first_steps import minding_first_steps
 from rlfleet.envs.gym import GymEnv, GymEnvs
 from rlfleet.envs.names import is_atari
 from rlfleet.envs.observations import BadValue
@@ -42,7 +43,10 @@ def make_envs(
 def probe(settings: EnvSettings) -> EnvSpec:
     """Builds one environment and steps it once, so that a broken one is refused before the run."""
     try:
-        with closing(make_envs(settings, count=1, seed=0, strict=True)) as envs:
+        with (
+            minding_first_steps(settings),
+            closing(make_envs(settings, count=1, seed=0, strict=True)) as envs,
+        ):
             envs.reset()
             if envs.spec.action.kind == "discrete":
                 envs.step(np.zeros(1, np.int64))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,8 @@ class Journal:
     def write(self, progress: Progress) -> dict[str, float]:
         """Appends a line, and returns the means since the last."""
         means = {name: total / self._count for name, total in self._sums.items()}
+        # JSON has no NaN.
+        means = {name: mean for name, mean in means.items() if math.isfinite(mean)}
         self._sums.clear()
         self._count = 0
         line = {"format_version": METRICS_FORMAT, **progress.model_dump(), **means}
@@ -48,7 +51,10 @@ class Journal:
         lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         kept = [line for line in lines if _is_before(line, progress)]
         if kept != lines:
-            write_atomically(self._path, b"".join(kept))
+            try:
+                write_atomically(self._path, b"".join(kept))
+            except OSError as error:
+                log.warning("Cannot rewind %s: %s. Training goes on.", self._path, error.strerror)
 
 
 def _is_before(line: bytes, progress: Progress) -> bool:

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from rlfleet.parameter_server.registry import RunRegistry
+from rlfleet.parameter_server.recorder import Recorder
+from rlfleet.parameter_server.registry import RunRegistry, RunTaken
 from rlfleet.parameter_server.shelf import WeightShelf
 from rlfleet.wire.limits import HOLD_SECONDS
 from rlfleet.wire.messages import Weights, to_version
@@ -17,8 +18,10 @@ from rlfleet.wire.v1.parameter_server_pb2_grpc import ParameterServerServicer
 
 
 class ParameterServer(ParameterServerServicer):
-    def __init__(self, registry: RunRegistry, may_report_finish: Callable[[], bool]) -> None:
-        self._registry = registry
+    def __init__(
+        self, registry: RunRegistry, recorder: Recorder, may_report_finish: Callable[[], bool]
+    ) -> None:
+        self._registry, self._recorder = registry, recorder
         self._may_report_finish = may_report_finish
 
     def Heartbeat(
@@ -28,6 +31,10 @@ class ParameterServer(ParameterServerServicer):
             reply = self._registry.heartbeat(request, _reachable(request.address, context.peer()))
         except (ValueError, OverflowError) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, " ".join(str(error).split())[:500])
+        except RunTaken as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if request.HasField("announcement"):
+            self._recorder.keep_end()
         if reply.state == "finished" and not self._may_report_finish():
             reply.state = "starting"
         return reply
@@ -39,9 +46,9 @@ class ParameterServer(ParameterServerServicer):
             weights = Weights.from_pieces(request_iterator)
             if weights is None or not math.isfinite(weights.score or 0.0):
                 raise ValueError("weights need a header, data and a finite score")
+            self._shelf(weights.run_id, context).put(weights)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        self._shelf(weights.run_id, context).put(weights)
         return pb.PublishWeightsResponse()
 
     def PullWeights(

@@ -3,7 +3,12 @@
 import json
 import logging
 import sys
+import threading
+from dataclasses import dataclass
 from datetime import UTC, datetime
+
+_BURST = 10
+_BURST_SECONDS = 60
 
 
 class JsonFormatter(logging.Formatter):
@@ -18,6 +23,8 @@ class JsonFormatter(logging.Formatter):
             **self._origin,
             "message": record.getMessage(),
         }
+        if held_back := getattr(record, "held_back", 0):
+            entry["message"] += f" ({held_back} more like this were not logged.)"
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         elif stacks := getattr(record, "stacks", None):
@@ -25,9 +32,38 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
+@dataclass
+class _Burst:
+    began: float
+    count: int = 0
+
+
+class Throttle(logging.Filter):
+    """Ten warnings a minute from each line of code: a faulty environment must not fill the disk."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._bursts: dict[tuple[str, int], _Burst] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        with self._lock:
+            burst = self._bursts.setdefault(
+                (record.pathname, record.lineno), _Burst(record.created)
+            )
+            if not 0 <= record.created - burst.began < _BURST_SECONDS:
+                record.held_back = max(0, burst.count - _BURST)
+                burst.began, burst.count = record.created, 0
+            burst.count += 1
+            return burst.count <= _BURST
+
+
 def configure_logging(role: str, name: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(JsonFormatter(role, name))
+    handler.addFilter(Throttle())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("rlfleet").setLevel(logging.INFO)
     logging.captureWarnings(True)

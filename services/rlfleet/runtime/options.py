@@ -49,6 +49,9 @@ class ServiceOptions:
             for key, value in os.environ.items()
             if key.startswith("RLFLEET_") and value
         }
+        # Whatever an environment starts or prints has no need of these.
+        for secret in ("RLFLEET_TOKEN", "RLFLEET_REDIS_PASSWORD", "RLFLEET_REDIS_URL"):
+            os.environ.pop(secret, None)
         run_dir = Path(env["RUN_DIR"]) if "RUN_DIR" in env else None
         return cls(
             role=role,

@@ -1,10 +1,12 @@
 """The shell that every service runs in."""
 
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import grpc
@@ -16,6 +18,7 @@ from rlfleet.core.errors import EXIT_FAILED, Refusal, RunFailure
 from rlfleet.core.status import ServiceStatus
 from rlfleet.runtime import http
 from rlfleet.runtime.limits import container_memory, process_usage
+from rlfleet.runtime.offspring import end_offspring
 from rlfleet.runtime.options import ServiceOptions
 from rlfleet.runtime.resource_metrics import register_resource_metrics
 from rlfleet.runtime.stopping import Stopping, StopRequest
@@ -33,6 +36,8 @@ T = TypeVar("T")
 POLL_SECONDS = 0.1
 # Between two tries to reach a peer that is away.
 RETRY_SECONDS = 0.25
+# The service before this one may still be saving.
+_LOCK_PATIENCE_SECONDS = 30
 
 
 class Service:
@@ -132,6 +137,23 @@ class Service:
 
         self.wait_for(poll, reason, tick)
 
+    @contextmanager
+    def holding_folder(self) -> Iterator[None]:
+        """Keeps a second service of this role out of the run folder, if there is a folder."""
+        folder, role = self.options.folder, self.options.role
+
+        def waiting() -> None:
+            self.waits.set(Wait("run_folder", f"another {role} to leave {self.options.run_dir}"))
+            self.tick()
+
+        with (
+            folder.locked(role, patience_seconds=_LOCK_PATIENCE_SECONDS, waiting=waiting)
+            if folder
+            else nullcontext()
+        ):
+            self.waits.set(None)
+            yield
+
     def report(self) -> ServiceStatus:
         usage, container = process_usage(), container_memory()
         wait, age = self.waits.current()
@@ -148,7 +170,8 @@ class Service:
             memory_bytes=usage.memory_bytes,
             peak_memory_bytes=usage.peak_memory_bytes,
             memory_limit_bytes=container.limit_bytes if container else None,
-            figures=dict(self.figures),
+            # JSON has no NaN.
+            figures={k: v for k, v in dict(self.figures).items() if math.isfinite(v)},
         )
 
     def run(self, main: Callable[["Service"], None]) -> int:
@@ -164,11 +187,13 @@ class Service:
         except RunFailure as failure:
             log.error("%s", failure, exc_info=failure.__cause__)
             return EXIT_FAILED
-        except Exception as error:
+        # An environment may call sys.exit, and its code must not pass for one of ours.
+        except (Exception, SystemExit) as error:
             log.exception("%s: %s", type(error).__name__, error)
             return EXIT_FAILED
         finally:
             self.close()
+            end_offspring()
         return 0
 
     def close(self) -> None:

@@ -1,8 +1,12 @@
 """The requests to stop. Quick to import, so that they are heard before any slow import."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Stopping(BaseException):
@@ -21,6 +25,9 @@ class StopRequest:
     def on_signals(self) -> None:
         signal.signal(signal.SIGTERM, self.make)
         signal.signal(signal.SIGINT, self.make)
+        if sys.platform != "win32":
+            # A worker that an environment forks must still die when it is terminated.
+            os.register_at_fork(after_in_child=_restore_signals)
 
     def on_closed_input(self) -> None:
         """The system closes the launcher's end of the pipe however the launcher ends."""
@@ -29,6 +36,9 @@ class StopRequest:
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, 0)
         os.close(nothing)
+        if sys.platform == "linux":
+            # A paused process reads nothing, so the launcher's death wakes it.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
         def watch() -> None:
             while os.read(pipe, 1):
@@ -36,3 +46,8 @@ class StopRequest:
             self.make()
 
         threading.Thread(target=watch, name="launcher pipe", daemon=True).start()
+
+
+def _restore_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -22,6 +22,7 @@ WaitName = Literal[
     "warm_up",
     "experience",
     "redis",
+    "run_folder",
     "run_ended",
 ]
 

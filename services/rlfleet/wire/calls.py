@@ -1,5 +1,6 @@
 """One attempt at a call: timed, counted, and its errors sorted by what the caller should do."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ _HOPELESS = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.UNIMPLEMENTED,
 )
+_PREAMBLE = re.compile(r"^([A-Z_]+: )?(ipv[46]:\S+ )?")
 
 
 class Unreachable(Exception):
@@ -55,6 +57,6 @@ class CallMeter:
             if code == grpc.StatusCode.UNAUTHENTICATED:
                 raise WrongToken(f"{address} does not accept this token") from None
             # gRPC's own messages end with the part that matters.
-            cause = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+            cause = _PREAMBLE.sub("", details.rpartition("last error: ")[2])
             raise Unreachable(f"{address}: {cause[:300] or code.name}") from None
         self._durations.labels(method).observe(time.monotonic() - started)

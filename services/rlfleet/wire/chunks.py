@@ -5,6 +5,7 @@ import zstandard
 
 from rlfleet.core.spaces import Array
 from rlfleet.core.table import TableSpec
+from rlfleet.wire.limits import MAX_INSERT_BYTES
 
 _LEVEL = 3
 
@@ -13,7 +14,7 @@ class BadChunk(ValueError):
     """Not a chunk of this table."""
 
 
-def check_declared_size(data: bytes, expected: int) -> None:
+def _check_declared_size(data: bytes, expected: int) -> None:
     """zstd holds a frame to the size in its header, so this bounds what decompression allocates."""
     try:
         declared = zstandard.frame_content_size(data)
@@ -21,6 +22,23 @@ def check_declared_size(data: bytes, expected: int) -> None:
         raise BadChunk("a chunk is not a zstd frame") from None
     if declared != expected:
         raise BadChunk(f"a chunk declares {declared} bytes, but this table's have {expected}")
+
+
+def _decompress(decompressor: zstandard.ZstdDecompressor, data: bytes, expected: int) -> bytes:
+    _check_declared_size(data, expected)
+    try:
+        return decompressor.decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise BadChunk(f"a chunk is damaged or larger than it declares ({error})") from None
+
+
+def check_chunks(chunks: list[bytes], expected: int) -> None:
+    """Only decompressing shows that a chunk holds what it declares. One is in memory at a time."""
+    if len(chunks) * expected > MAX_INSERT_BYTES:
+        raise BadChunk(f"an insert may hold {MAX_INSERT_BYTES} bytes before compression")
+    decompressor = zstandard.ZstdDecompressor()
+    for chunk in chunks:
+        _decompress(decompressor, chunk, expected)
 
 
 class ChunkCodec:
@@ -37,10 +55,6 @@ class ChunkCodec:
         return [bytes(memoryview(self._compressor.compress(chunk.data))) for chunk in raw]
 
     def decode(self, data: bytes) -> np.void:
-        check_declared_size(data, self.dtype.itemsize)
-        try:
-            raw = self._decompressor.decompress(data, allow_extra_data=False)
-        except zstandard.ZstdError as error:
-            raise BadChunk(f"a chunk is damaged or larger than it declares ({error})") from None
+        raw = _decompress(self._decompressor, data, self.dtype.itemsize)
         chunk: np.void = np.frombuffer(raw, self.dtype)[0]
         return chunk

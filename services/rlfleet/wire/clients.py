@@ -1,6 +1,8 @@
 """Clients of the parameter server and of replay. Each call is one attempt, with a deadline."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import grpc
 
@@ -13,6 +15,9 @@ from rlfleet.wire.v1 import parameter_server_pb2 as parameter_pb
 from rlfleet.wire.v1 import replay_pb2 as replay_pb
 from rlfleet.wire.v1.parameter_server_pb2_grpc import ParameterServerStub
 from rlfleet.wire.v1.replay_pb2_grpc import ReplayStub
+
+# Replay answers within its hold time, even if only to say that the caller must wait.
+_SILENCE_SECONDS = limits.HOLD_SECONDS + 2
 
 
 class ParameterServerClient:
@@ -65,10 +70,19 @@ class ReplayClient:
         self._meter = meter
         self._address = ""
         self._channel: grpc.Channel | None = None
+        self._error: str | None = None
+        self._called_at: float | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why replay gives no answer, if it gives none. Any thread may ask."""
+        called_at = self._called_at
+        if called_at is not None and time.monotonic() - called_at > _SILENCE_SECONDS:
+            return self._error or f"{self._address} has not answered yet"
+        return self._error
 
     def insert(self, request: replay_pb.InsertRequest) -> replay_pb.InsertResponse:
-        stub = self._connect()
-        with self._meter.attempt("Insert", self._address):
+        with self._calling("Insert") as stub:
             return stub.Insert(
                 request,
                 timeout=limits.TRANSFER_DEADLINE_SECONDS,
@@ -79,8 +93,7 @@ class ReplayClient:
         self, request: replay_pb.SampleRequest
     ) -> tuple[replay_pb.SampleResponse, list[bytes]]:
         """The first message, and the chunks of all of them."""
-        stub = self._connect()
-        with self._meter.attempt("Sample", self._address):
+        with self._calling("Sample") as stub:
             messages = stub.Sample(
                 request,
                 timeout=limits.TRANSFER_DEADLINE_SECONDS,
@@ -96,6 +109,20 @@ class ReplayClient:
         if self._channel is not None:
             self._channel.close()
         self._address, self._channel = "", None
+
+    @contextmanager
+    def _calling(self, method: str) -> Iterator[ReplayStub]:
+        self._called_at = time.monotonic()
+        try:
+            stub = self._connect()
+            with self._meter.attempt(method, self._address):
+                yield stub
+            self._error = None
+        except Unreachable as error:
+            self._error = str(error)
+            raise
+        finally:
+            self._called_at = None
 
     def _connect(self) -> ReplayStub:
         address = self._find_address()

@@ -1,5 +1,6 @@
 """Between protobuf messages and the types of `core`."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -57,20 +58,19 @@ class Weights:
     @classmethod
     def from_pieces(cls, pieces: Iterable[pb.WeightsPiece]) -> "Weights | None":
         """None for an empty stream. Raises ValueError for a malformed one."""
-        header, parts, size = None, [], 0
+        # A buffer hands over its bytes without a copy, where joining parts would need two.
+        header, buffer = None, io.BytesIO()
         for piece in pieces:
             if header is None:
                 header = pb.WeightsHeader()
                 header.CopyFrom(piece.header)
                 if not 0 < header.size_bytes <= MAX_WEIGHTS_BYTES:
                     raise ValueError(f"weights must declare 1 to {MAX_WEIGHTS_BYTES} bytes")
-            parts.append(piece.data)
-            size += len(parts[-1])
-            if size > header.size_bytes or not parts[-1]:
+            if not buffer.write(piece.data) or buffer.tell() > header.size_bytes:
                 break
         if header is None:
             return None
-        if size != header.size_bytes:
+        if (size := buffer.tell()) != header.size_bytes:
             raise ValueError(f"weights declare {header.size_bytes} bytes, but {size} came")
         score = header.score if header.kind == pb.WEIGHTS_KIND_BEST else None
-        return cls(header.run_id, to_version(header.version), b"".join(parts), score)
+        return cls(header.run_id, to_version(header.version), buffer.getvalue(), score)

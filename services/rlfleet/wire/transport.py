@@ -27,6 +27,8 @@ _CHANNEL_OPTIONS = (
     # By default a client may ignore a server that has come back for two minutes.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2_000),
+    # Despite its name, the time allowed for one try to connect. The default is 20 seconds.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_http_proxy", 0),
 )
