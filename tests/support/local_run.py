@@ -34,7 +34,7 @@ def evaluate(run_dir, *arguments):
 class LocalRun:
     """A real `rlfleet train`, with its real children."""
 
-    def __init__(self, arguments, run_dir, scratch, environment=None):
+    def __init__(self, arguments, run_dir, scratch, environment=None, terminal=None):
         self.run_dir = Path(run_dir)
         self._mark = uuid.uuid4().hex
         self._output = Path(scratch) / f"output-{self._mark}.txt"
@@ -42,7 +42,7 @@ class LocalRun:
             self.process = subprocess.Popen(
                 [*RLFLEET, "train", *map(str, arguments), "--run-dir", str(run_dir)],
                 stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdout=terminal or output,
                 stderr=subprocess.STDOUT,
                 cwd=scratch,
                 env={**ENVIRONMENT, **(environment or {}), "TEST_RUN_MARK": self._mark},
