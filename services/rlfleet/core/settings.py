@@ -73,10 +73,16 @@ class ReplaySettings(Section):
     @field_validator("redis_url")
     @classmethod
     def _is_a_redis_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("redis", "rediss", "unix") or parts.port == 0:
-                raise ValueError("write a URL such as redis://localhost:6379/0")
+        try:
+            parts = urlsplit(url or "redis://")
+            is_valid = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+        except ValueError:
+            # Its message quotes the URL, which may hold a password.
+            is_valid = False
+        if not is_valid or (parts.scheme != "unix" and "@" in parts.path + parts.fragment):
+            raise ValueError(
+                "write a URL such as redis://localhost:6379/0, and percent-encode any password"
+            )
         return url
 
 

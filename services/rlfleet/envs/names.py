@@ -26,7 +26,7 @@ def _gymnasium_ids() -> list[str]:
 
 def _letters(name: str) -> str:
     match = _ATARI_ID.fullmatch(name.strip().lower())
-    return re.sub(r"[\s_'.*-]", "", match[1] if match else name)
+    return re.sub(r"'s\b|[\s_'.*-]", "", match[1] if match else name)
 
 
 def is_atari(canonical: str) -> bool:

@@ -1,0 +1,1 @@
+"""Measurements against rlfleet's targets. Run them on an otherwise idle machine."""

@@ -1,0 +1,19 @@
+"""`make bench`: speed and memory with the paper's network. Exits 1 if a target is missed."""
+
+import sys
+
+from benchmarks import replay_size, speed
+from benchmarks.report import hardware
+
+
+def main() -> None:
+    print(hardware(), flush=True)
+    missed = 0
+    for results in (speed.actor(), speed.learner(), replay_size.measure()):
+        for result in results:
+            print(result, flush=True)
+            missed += not result.is_met
+    sys.exit(1 if missed else 0)
+
+
+main()

@@ -1,0 +1,55 @@
+"""The plan's peak beside the measured peak of each service, as Markdown rows.
+
+    python -m benchmarks.plan_accuracy r2d2 pong --preset paper --set replay.max_steps=30k ...
+
+It takes the run options of `rlfleet train`, and trains until replay has been full for a while and
+the learner has saved. Exits 1 if a plan is more than 20% over or 10% under.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from benchmarks.runs import local_run
+from rlfleet.core.status import RunStatus
+from rlfleet.core.units import MIB
+from tests.support.local_run import rlfleet
+
+_MOST_OVER, _MOST_UNDER = 1.2, 0.9
+
+
+def has_peaked(status: RunStatus) -> bool:
+    figures = {service.role: service.figures for service in status.services}
+    evicted = figures.get("replay", {}).get("evicted_steps", 0)
+    saved = figures.get("learner", {}).get("checkpoint_updates", 0)
+    return evicted > status.replay.steps / 10 and saved >= 4
+
+
+def compare(arguments: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Planned and measured bytes, by role."""
+    plan = rlfleet("plan", *arguments, "--json")
+    assert plan.returncode == 0, plan.stdout + plan.stderr
+    with local_run(*arguments, "--set", "learner.checkpoint_seconds=10") as run:
+        status = run.wait_for(has_peaked, "replay to fill", timeout=6 * 3600)
+    return {
+        service["role"]: (
+            service["memory_bytes"],
+            max(member.peak_memory_bytes for member in status.of_role(service["role"])),
+        )
+        for service in json.loads(plan.stdout)["services"]
+    }
+
+
+def is_accurate(planned: int, measured: int) -> bool:
+    return _MOST_UNDER <= planned / measured <= _MOST_OVER
+
+
+def main(arguments: Sequence[str]) -> None:
+    peaks = compare(arguments)
+    cells = [f"{p / MIB:.0f} / {m / MIB:.0f} ({p / m - 1:+.0%})" for p, m in peaks.values()]
+    print(f"| Run | {' | '.join(peaks)} |\n| {' '.join(arguments)} | {' | '.join(cells)} |")
+    sys.exit(0 if all(is_accurate(*pair) for pair in peaks.values()) else 1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,37 @@
+"""A measured figure beside its target, and the machine that it is from."""
+
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from rlfleet.runtime.limits import usable_cpus
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+    detail: str = ""
+
+    @property
+    def is_met(self) -> bool:
+        return (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
+
+    def __str__(self) -> str:
+        target = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
+        verdict = "met" if self.is_met else "MISSED"
+        return f"{self.name}: {self.value:.0f}{self.unit} ({target}: {verdict}). {self.detail}"
+
+
+def hardware() -> str:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "ale-py"))
+    return f"{cpu}, {usable_cpus()} cores, Python {platform.python_version()}, {versions}"

@@ -1,0 +1,18 @@
+"""A real local run for the length of a `with` block."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.local_run import LocalRun
+
+
+@contextmanager
+def local_run(*arguments: object) -> Iterator[LocalRun]:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = LocalRun(arguments, Path(scratch, "run"), scratch)
+        try:
+            yield run
+        finally:
+            run.clean_up()

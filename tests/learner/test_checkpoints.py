@@ -1,0 +1,142 @@
+import errno
+import os
+
+import pytest
+import torch
+
+from rlfleet.core.errors import Refusal
+from rlfleet.learner import state
+from rlfleet.learner.building import build_updater
+from rlfleet.learner.checkpoints import Checkpoints
+from rlfleet.learner.feed import Collected
+from rlfleet.learner.tally import Tally
+from tests.support.manifests import small_manifest
+from tests.support.pipeline import some_batch
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    return Checkpoints(tmp_path, small_manifest(learner={"keep_checkpoints": 2}))
+
+
+def save(checkpoints, updates):
+    checkpoints.save({"x": torch.full((500,), updates)}, {"n": updates}, updates=updates)
+
+
+def names(folder):
+    return sorted(path.name.replace("0" * 11, "") for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    "device", [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)]
+)
+def test_n_updates_save_load_and_one_more_equal_n_plus_one(tmp_path, device):
+    manifest = small_manifest("Noise", agent={"target_period": 3})
+    batch, checkpoints = some_batch(manifest), Checkpoints(tmp_path, manifest)
+    unbroken = build_updater(manifest, device)
+    for updates in range(4):
+        unbroken.update(batch, updates)
+    torch.rand(3)
+    checkpoints.save(state.capture(unbroken.objective, device), {}, updates=4)
+    unbroken.update(batch, 4)
+    expected = state.capture(unbroken.objective, device)
+
+    resumed = build_updater(manifest, device)
+    state.restore(resumed.objective, device, checkpoints.latest())
+    resumed.update(batch, 4)
+    exact = {"rtol": 0, "atol": 0} if device == CPU else {"rtol": 1e-3, "atol": 1e-4}
+    torch.testing.assert_close(state.capture(resumed.objective, device), expected, **exact)
+
+
+def test_the_counters_survive():
+    tally = Tally()
+    tally.add(Collected(steps=7, episodes=2, returns=[1.0, 3.0]))
+    tally.updates = 5
+    resumed = Tally(tally.record())
+    resumed.add(Collected(steps=1, episodes=1, returns=[8.0]))
+    progress = resumed.progress()
+    assert (progress.env_steps, progress.updates, progress.episodes, progress.mean_return) == (
+        8,
+        5,
+        3,
+        4,
+    )
+
+
+def test_old_ones_are_pruned_and_the_best_is_kept(checkpoints):
+    checkpoints.save_best({"w": torch.ones(2)}, score=3.5, updates=1)
+    for updates in range(1, 5):
+        save(checkpoints, updates)
+    assert names(checkpoints.folder) == [
+        "best.safetensors",
+        "update-3.safetensors",
+        "update-4.safetensors",
+    ]
+    assert (checkpoints.latest().record["n"], checkpoints.best().record["score"]) == (4, 3.5)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: data.replace(b'n\\": 2', b'n\\": 3'),
+        lambda data: b"\x80\x04cos\nsystem\n.",
+    ],
+    ids=["empty", "cut", "flipped bit", "changed record", "a pickle"],
+)
+def test_a_damaged_one_is_skipped_by_name_and_set_aside(checkpoints, damage, caplog):
+    save(checkpoints, 1)
+    save(checkpoints, 2)
+    newest = checkpoints.latest().path
+    newest.write_bytes(damage(newest.read_bytes()))
+    assert checkpoints.latest().record["n"] == 1
+    assert f"{newest.name} is damaged" in caplog.text
+    checkpoints.clear_after(checkpoints.latest())
+    assert names(checkpoints.folder) == ["update-1.safetensors", "update-2.damaged"]
+
+
+def test_if_all_are_damaged_it_does_not_silently_start_again(checkpoints):
+    save(checkpoints, 1)
+    checkpoints.latest().path.write_bytes(b"")
+    with pytest.raises(Refusal, match="Every checkpoint"):
+        checkpoints.latest()
+
+
+@pytest.mark.parametrize("updates", [2, 3])
+def test_a_full_disk_harms_no_earlier_one(checkpoints, monkeypatch, updates):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(checkpoints, 1)
+    save(checkpoints, 2)
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(OSError, match="No space"):
+        save(checkpoints, updates)
+    assert names(checkpoints.folder) == ["update-1.safetensors", "update-2.safetensors"]
+    assert checkpoints.latest().record["n"] == 2
+
+
+def test_what_a_kill_left_half_written_is_ignored_and_removed(checkpoints):
+    save(checkpoints, 1)
+    (checkpoints.folder / "update-000000000002.safetensors.partial").write_bytes(b"half")
+    checkpoints.clear_after(checkpoints.latest())
+    assert names(checkpoints.folder) == ["update-1.safetensors"]
+
+
+def test_another_runs_checkpoint_is_refused_with_the_difference(checkpoints):
+    save(checkpoints, 1)
+    other = small_manifest(agent={"network": {"lstm_size": 8}})
+    with pytest.raises(Refusal, match=r"(?s)another run.*run id.*lstm_size: the run has 32"):
+        Checkpoints(checkpoints.folder, other).latest()
+
+
+def test_a_later_format_is_refused_not_skipped(checkpoints):
+    save(checkpoints, 1)
+    path = checkpoints.latest().path
+    path.write_bytes(path.read_bytes().replace(b'"format_version":"1"', b'"format_version":"2"'))
+    with pytest.raises(Refusal, match="Upgrade rlfleet"):
+        checkpoints.latest()
