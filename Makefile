@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help install train test test-learn lint format protos bench constraints
+.PHONY: help install train test test-learn lint format protos docs bench constraints
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -34,6 +34,7 @@ lint: install ## Check style, types, import rules and the generated stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_stubs.py --check
+	$(BIN)/python scripts/generate_settings_page.py --check
 
 format: install ## Reformat the code
 	$(BIN)/ruff check --fix-only .
@@ -41,6 +42,9 @@ format: install ## Reformat the code
 
 protos: install ## Regenerate the gRPC stubs from protos/
 	$(BIN)/python scripts/generate_stubs.py
+
+docs: install ## Regenerate the tables of docs/settings.md
+	$(BIN)/python scripts/generate_settings_page.py
 
 bench: install ## Measure speed and memory against their targets
 	@$(BIN)/python scripts/get_redis.py

@@ -13,9 +13,10 @@ Parts = dict[str, int]
 _TRAFFIC_BYTES = 8 * MIB
 # gRPC and protobuf hold a message about this many times while it passes through.
 _MESSAGE_COPIES = 3
-# Redis with an append-only file stores this share of its limit: a rewrite forks.
-REDIS_PERSISTENT_SHARE = 0.65
-_REDIS_BYTES = 16 * MIB
+# As the bundled Redis is sized: with an append-only file, maxmemory is 65% of what its program
+# leaves of the limit, because a rewrite forks. Replay fills 95% of that.
+_REDIS_STORED_SHARE = 0.65 * 0.95
+_REDIS_BYTES = 32 * MIB
 
 # For a GPU that is not here to measure: CUDA's context and cuDNN's workspace on the device, the
 # allocator's rounding, and CUDA's libraries on the host.
@@ -92,10 +93,11 @@ class Costs:
         return parts
 
     def redis(self, steps: int) -> Parts:
-        stored = round(steps * self.measured.actor.step_bytes) + _REDIS_BYTES
+        stored = round(steps * self.measured.actor.step_bytes)
         return {
+            "program": _REDIS_BYTES,
             "experience": stored,
-            "headroom for persistence": round(stored / REDIS_PERSISTENT_SHARE) - stored,
+            "headroom for persistence": round(stored / _REDIS_STORED_SHARE) - stored,
         }
 
     def learner(self, rows: int) -> Parts:
