@@ -1,0 +1,73 @@
+"""Plans from real probes, for every built-in agent."""
+
+import json
+import re
+from functools import cache
+
+import jsonschema
+import pytest
+import yaml
+
+from rlfleet.agents.registry import BUILT_IN
+from rlfleet.config.resolve import resolve
+from rlfleet.config.sources import merge
+from rlfleet.core.run_folder import RunFolder
+from rlfleet.core.units import MIB, parse_size
+from rlfleet.planning import probing
+from rlfleet.planning.costs import Costs
+from rlfleet.planning.helm import helm_values
+from rlfleet.planning.plan import make_plan
+from tests.support.local_run import ROOT
+
+CHART = ROOT / "helm" / "rlfleet"
+CHART_SECTIONS = {"parameterServer": "parameter-server"}
+
+
+@cache
+def measured(agent):
+    # Of the usual games, Enduro's frames compress worst.
+    manifest = resolve({"agent": agent, "env": "enduro"}).manifest
+    return manifest, probing.measure(manifest)
+
+
+def recommended(agent):
+    costs = Costs.of(*measured(agent))
+    return helm_values(make_plan(costs, 2**50), costs)
+
+
+def limit_of(section):
+    return parse_size(section["resources"]["limits"]["memory"])
+
+
+@pytest.mark.parametrize("agent", BUILT_IN)
+def test_the_default_limits_of_the_chart_and_compose_fit(agent):
+    chart = yaml.safe_load((CHART / "values.yaml").read_text())
+    compose = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    for name, section in recommended(agent).items():
+        default = re.search(r":-(\w+)", compose[CHART_SECTIONS.get(name, name)]["mem_limit"])[1]
+        assert limit_of(section) <= min(limit_of(chart[name]), parse_size(f"{default}i")), name
+
+
+def test_helm_values_pass_the_charts_schema():
+    values = merge(yaml.safe_load((CHART / "values.yaml").read_text()), recommended("r2d2"))
+    jsonschema.validate(values, json.loads((CHART / "values.schema.json").read_text()))
+
+
+def test_the_probes_see_the_real_network_and_real_frames():
+    manifest, found = measured("r2d2")
+    assert 1 * MIB < found.learner.weights < 2 * MIB
+    assert found.learner.state == pytest.approx(4 * found.learner.weights, rel=0.02)
+    raw_step = manifest.table.chunk_dtype.itemsize / manifest.table.chunk_length
+    assert 100 < found.actor.step_bytes < raw_step / 3
+
+
+def test_measurements_are_reused_until_what_they_depend_on_changes(tmp_path, monkeypatch):
+    (manifest, found), folder = measured("r2d2"), RunFolder(tmp_path)
+    probing.keep(found, manifest, folder)
+    monkeypatch.setattr(probing, "measure", lambda *_: "measured again")
+
+    def with_settings(**sections):
+        return resolve({"agent": "r2d2", "env": "enduro"} | sections).manifest
+
+    assert probing.measure_once(with_settings(run={"steps": "20M"}), folder) == found
+    assert probing.measure_once(with_settings(actor={"envs": 3}), folder) == "measured again"

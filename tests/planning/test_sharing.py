@@ -1,0 +1,117 @@
+"""The plan's arithmetic, on made-up measurements."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlfleet.config.resolve import resolve
+from rlfleet.config.sources import merge, read_assignment
+from rlfleet.core.errors import Refusal
+from rlfleet.core.units import GIB, MIB, parse_size
+from rlfleet.planning import containers
+from rlfleet.planning.costs import Costs, total
+from rlfleet.planning.measurements import ActorCosts, LearnerCosts, Line, Measurements
+from rlfleet.planning.plan import make_plan
+from rlfleet.runtime import needs
+
+MEASURED = Measurements(
+    actor=ActorCosts(by_envs=Line(fixed=300 * MIB, each=20 * MIB), step_bytes=400, index_bytes=2),
+    learner=LearnerCosts(
+        shell=80 * MIB,
+        weights=16 * MIB,
+        state=64 * MIB,
+        at_rest=400 * MIB,
+        by_rows=Line(fixed=450 * MIB, each=40 * MIB),
+    ),
+)
+BASE = {"agent": "r2d2", "env": "CartPole-v1", "run": {"preset": "paper"}, "actor": {"count": 4}}
+
+
+def costs(*assignments, on_gpu=False):
+    choices = merge(BASE | {"agent": {"name": "r2d2"}}, *map(read_assignment, assignments))
+    return Costs.of(resolve(choices).manifest, MEASURED, on_gpu=on_gpu)
+
+
+def follow(advice, budget, *assignments):
+    """The plan after pasting one line of advice."""
+    assignments = [*assignments, *re.findall(r"--set (\S+)", advice)]
+    assignments += [f"actor.count={count}" for count in re.findall(r"--actors (\d+)", advice)]
+    memory = re.search(r"--memory (\S+)", advice)
+    return make_plan(costs(*assignments), parse_size(memory[1]) if memory else budget)
+
+
+@given(st.integers(100, 12_000))
+def test_a_plan_stays_inside_its_budget_or_gives_advice_that_fits(mebibytes):
+    budget, asked = mebibytes * MIB, costs()
+    plan = make_plan(asked, budget)
+    if not plan.fits:
+        assert "needs at least" in plan.problems[0] and plan.advice
+        assert all(follow(advice, budget).fits for advice in plan.advice)
+        return
+    # Even with replay and every actor at the limits that they are held to.
+    limits = plan.budgets
+    unused = limits.replay_bytes - plan.replay_steps * asked.step_bytes
+    growth = 4 * (limits.actor_bytes - plan.of_role("actor").memory_bytes)
+    assert unused >= 0 and growth > 0 and plan.total_bytes + unused + growth <= budget
+    assert (plan.replay_steps < 4_000_000) == any("not the 4M" in line for line in plan.advice)
+
+
+def test_advice_changes_as_little_as_it_can():
+    plan = make_plan(costs(), 3 * GIB)
+    assert "4 actors" in plan.problems[0] and "16 environments" in plan.problems[0]
+    assert plan.advice[0] == "Use: --actors 2"
+    assert not make_plan(costs("actor.count=3"), 3 * GIB).fits
+
+
+def test_the_advice_for_a_short_replay_makes_it_whole():
+    plan = make_plan(costs(), 5 * GIB)
+    assert plan.fits and plan.replay_steps < 4_000_000 and plan.micro_batch_rows < 64
+    assert follow(plan.advice[0], 5 * GIB).replay_steps == 4_000_000
+
+
+def test_a_replay_too_small_for_whole_windows_is_refused_with_a_size_that_works():
+    plan = make_plan(costs("replay.max_bytes=1Mi"), 64 * GIB)
+    assert not plan.fits and "replay.max_bytes" in plan.problems[0]
+    assert follow(plan.advice[0], 64 * GIB).fits
+
+
+def test_the_micro_batch_is_the_largest_that_fits_the_gpu():
+    on_gpu = costs(on_gpu=True)
+    plan = make_plan(on_gpu, 64 * GIB, 2 * GIB)
+    rows = plan.micro_batch_rows
+    assert plan.gpu_is_estimated and plan.of_role("learner").gpu_bytes == total(on_gpu.gpu(rows))
+    assert total(on_gpu.gpu(rows)) <= 0.95 * 2 * GIB < total(on_gpu.gpu(rows + 1))
+    too_small = make_plan(on_gpu, 64 * GIB, 512 * MIB)
+    assert not too_small.fits and too_small.advice == ["Use: --set learner.device=cpu"]
+
+
+def test_only_a_redis_on_this_machine_counts_and_with_headroom():
+    own, near, far = (
+        make_plan(costs(f"replay.redis_url={url}"), 64 * GIB)
+        for url in ("null", "redis://localhost", "redis://elsewhere.invalid")
+    )
+    payload = 4_000_000 * 400
+    assert own.total_bytes - far.total_bytes == payload
+    assert near.total_bytes - far.total_bytes == near.redis_bytes > 1.5 * payload
+
+
+def test_in_containers_each_role_holds_its_figure_against_its_own_limit(monkeypatch):
+    def limit(size):
+        for module in (containers, needs):
+            monkeypatch.setattr(module, "own_memory_limit", lambda: size)
+
+    asked = costs()
+    limit(2 * GIB)
+    budgets = containers.plan_from_learner(asked)
+    rows = budgets.micro_batch_rows
+    assert total(asked.learner(rows)) <= 0.95 * 2 * GIB < total(asked.learner(rows + 1))
+
+    limit(512 * MIB)
+    manifest = asked.manifest.with_budgets(budgets)
+    needs.require_planned_memory("replay", manifest)
+    with pytest.raises(Refusal, match=r"actor needs 6\d\d MiB.*has 512 MiB.*lower actor.envs"):
+        needs.require_planned_memory("actor", manifest)
+    with pytest.raises(Refusal, match="learner needs"):
+        containers.plan_from_learner(asked)
