@@ -45,7 +45,7 @@ def render_status(status: RunStatus, seconds_allowed: float | None = None) -> Re
         table.add_column(heading, justify="right" if heading[0] in "mpCr" else "left")
     for service in status.services[:_MAX_ROWS]:
         cells = (
-            _label(service),
+            service.label,
             format_size(service.memory_bytes),
             format_size(service.peak_memory_bytes),
             format_duration(service.cpu_seconds),
@@ -111,14 +111,16 @@ class Display:
         elif time.monotonic() >= self._next_line_at:
             self._next_line_at = time.monotonic() + _LINE_SECONDS
             waits = [
-                f"{_label(service)} waits for {_wait(service)}"
+                f"{service.label} waits for {_wait(service)}"
                 for service in status.services
                 if service.waiting_seconds >= _NOTABLE_WAIT_SECONDS
             ]
             usual = [f"bottleneck: {status.bottleneck}"] if status.bottleneck else []
-            if status.advice and not status.bottleneck and status.state != "starting":
-                usual = [status.advice]
-            self.say(" | ".join([summary(status, seconds_allowed), *(waits[:3] or usual)]))
+            notes = waits[:3] or usual
+            has_all = {"learner", "replay", "actor"} <= {s.role for s in status.services}
+            if status.advice and status.state == "running" and not has_all:
+                notes = [status.advice, *waits[:2]]
+            self.say(" | ".join([summary(status, seconds_allowed), *notes]))
 
 
 def _seconds_left(status: RunStatus, seconds_allowed: float | None) -> float | None:
@@ -126,10 +128,6 @@ def _seconds_left(status: RunStatus, seconds_allowed: float | None) -> float | N
     if status.target_steps and status.steps_per_second:
         limits.append((status.target_steps - status.env_steps) / status.steps_per_second)
     return max(0.0, min(limits)) if limits else None
-
-
-def _label(service: ServiceStatus) -> str:
-    return service.name if service.role in service.name else f"{service.role} {service.name}"
 
 
 def _wait(service: ServiceStatus) -> str:

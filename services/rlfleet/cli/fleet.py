@@ -93,6 +93,7 @@ class Fleet:
         self._children = {Child(role, name, folder.logs): _Care() for role, name in roles}
         self._server, _, self._learner, *_ = self._children
         self._watch = ProgressWatch()
+        self._last_warning = ""
         self._heard_at = time.monotonic()
         self._remind_at = self._heard_at + _SILENCE_SECONDS
 
@@ -171,7 +172,8 @@ class Fleet:
 
     def _pass_on_warnings(self, child: Child) -> None:
         for warning in child.log.new_warnings():
-            self._warn(f"{child.name}: {warning}")
+            self._last_warning = f"{child.name}: {warning}"
+            self._warn(self._last_warning)
 
     def _note_status(self, status: RunStatus | None) -> None:
         now = time.monotonic()
@@ -215,7 +217,9 @@ class Fleet:
                 f"{label} failed {streak.failures} times in a row with no progress. Its log is "
                 f"{child.log_path}. The first cause:\n{streak.first_cause}"
             )
-        self._warn(f"{label} died, and is restarted. {cause.splitlines()[0]}")
+        title = cause.splitlines()[0]
+        is_said = self._last_warning.startswith(f"{child.name}: {title}")
+        self._warn(f"{label} died, and is restarted." + ("" if is_said else f" {title}"))
         return seconds
 
 

@@ -30,6 +30,10 @@ class ServiceStatus(BaseModel):
     memory_limit_bytes: int | None = None
     figures: dict[str, float] = {}
 
+    @property
+    def label(self) -> str:
+        return self.name if self.role in self.name else f"{self.role} {self.name}"
+
 
 class Progress(BaseModel):
     seconds: float = 0.0

@@ -1,5 +1,6 @@
 """Fetches and decompresses batches from a thread of its own, beside the update."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -16,6 +17,8 @@ from rlfleet.runtime.waits import Wait
 from rlfleet.wire.calls import Unreachable
 from rlfleet.wire.limits import HOLD_SECONDS, batches_per_call
 from rlfleet.wire.v1 import replay_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 _EXPERIENCE = Wait("experience", "the actors to catch up with the replay ratio")
 
@@ -38,7 +41,10 @@ class Delivery:
 class Feed:
     """Holds one call's batches, and half as many again, so its memory is bounded."""
 
-    def __init__(self, member: Member, manifest: Manifest, learner_start: int) -> None:
+    def __init__(
+        self, member: Member, manifest: Manifest, learner_start: int, is_resumed: bool = False
+    ) -> None:
+        self._was_warm, self._index_id = is_resumed, ""
         self._wait = _EXPERIENCE
         self._warming_since: tuple[float, float] | None = None
         self._manifest, self._learner_start = manifest, learner_start
@@ -98,6 +104,14 @@ class Feed:
                 except Unreachable:
                     self._closed.wait(RETRY_SECONDS)
 
+    def _notice_loss(self, reply: pb.SampleResponse) -> None:
+        # A short warm-up may be over again before replay first answers.
+        is_all_new = reply.index_id != self._index_id and reply.held_steps <= reply.new_steps
+        is_warm = reply.outcome != pb.SampleResponse.OUTCOME_WARMING_UP
+        if self._was_warm and (is_all_new or not is_warm):
+            log.warning("Replay has come back without its experience. Waiting for it to refill.")
+        self._was_warm, self._index_id = is_warm, reply.index_id
+
     def _warm_up_wait(self, steps: int, share: float) -> Wait:
         now = time.monotonic()
         if self._warming_since is None or not 0 < self._warming_since[1] <= share:
@@ -117,6 +131,7 @@ class Feed:
             priorities=priorities,
         )
         reply, chunks = self._client.sample(request)
+        self._notice_loss(reply)
         batches = []
         if reply.outcome == pb.SampleResponse.OUTCOME_SAMPLED:
             batches = self._unpacker.unpack(reply, chunks, self._batches_per_call)

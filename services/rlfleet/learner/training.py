@@ -41,7 +41,6 @@ class Trainer:
         self._checkpoints.clear_after(self._resumed_from)
         self.tally = Tally(self._resumed_from.record if self._resumed_from else None)
         self._at_start = self.tally.progress()
-        self._has_said_refilling = False
 
     @property
     def is_finished(self) -> bool:
@@ -61,7 +60,7 @@ class Trainer:
                 closing(Publisher(self._member, self._manifest.run_id, self._checkpoints))
             )
             self._feed = stack.enter_context(
-                closing(Feed(self._member, self._manifest, self._start))
+                closing(Feed(self._member, self._manifest, self._start, self.tally.updates > 0))
             )
             self._publish()
             with suppress(Stopping):
@@ -86,9 +85,6 @@ class Trainer:
 
     def _wait_a_moment(self) -> Delivery | None:
         wait = self._feed.wait
-        if wait.name == "warm_up" and self.tally.updates and not self._has_said_refilling:
-            log.warning("Replay has come back without its experience. Waiting for it to refill.")
-        self._has_said_refilling = wait.name == "warm_up"
         self._service.waits.set(self._member.blame(wait) if wait.name == "replay" else wait)
         return self._feed.take(POLL_SECONDS)
 

@@ -59,7 +59,7 @@ def _serve(service: Service) -> None:
 
     last_needed, checked = started, registry.manifest
     try:
-        while time.monotonic() - last_needed < _LINGER_SECONDS:
+        while True:
             service.tick()
             if registry.manifest is not checked and (checked := registry.manifest):
                 require_planned_memory(options.role, checked)
@@ -68,6 +68,8 @@ def _serve(service: Service) -> None:
             is_over = registry.state == "finished" and may_report_finish()
             if options.idle_when_done or not is_over or registry.live_members():
                 last_needed = time.monotonic()
+            elif time.monotonic() - last_needed > _LINGER_SECONDS:
+                return
             time.sleep(2 * POLL_SECONDS)
     except Stopping:
         deadline = time.monotonic() + (_LAST_WORDS_SECONDS if options.launched else 0)

@@ -91,9 +91,7 @@ class RunRegistry:
     def expire_leases(self) -> None:
         with self._lock:
             for report in self._roster.expire():
-                log.warning(
-                    "The %s %s has gone silent, and loses its lease.", report.role, report.name
-                )
+                log.warning("%s has gone silent, and loses its lease.", report.label)
 
     def live_members(self) -> list[ServiceStatus]:
         with self._lock:

@@ -33,6 +33,8 @@ _LAST_FREE_BYTES = 24 * MIB
 # Two probes run side by side only where there is clearly room for both.
 _SIDE_BY_SIDE_BYTES = 2048 * MIB
 _POLL_SECONDS = 0.02
+_LONG_SECONDS = 10
+_REMINDER_SECONDS = 60
 
 
 def measure(manifest: Manifest, tick: Callable[[], None] = lambda: None) -> Measurements:
@@ -41,11 +43,15 @@ def measure(manifest: Manifest, tick: Callable[[], None] = lambda: None) -> Meas
         for probe in probes:
             stack.callback(probe.end)
         groups = [probes] if available_memory() > _SIDE_BY_SIDE_BYTES else [[p] for p in probes]
+        say_at = time.monotonic() + _LONG_SECONDS
         for group in groups:
             for probe in group:
                 probe.start()
             while any([probe.is_working() for probe in group]):  # noqa: C419 (each must be asked)
                 tick()
+                if time.monotonic() >= say_at:
+                    say_at += _REMINDER_SECONDS
+                    log.warning("Waiting for trials of the actor and the learner, to plan memory.")
                 time.sleep(_POLL_SECONDS)
         return Measurements.model_validate({probe.role: probe.result() for probe in probes})
 

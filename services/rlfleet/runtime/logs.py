@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-_BURST = 10
+_BURST = 5
 _BURST_SECONDS = 60
 
 
@@ -39,7 +39,7 @@ class _Burst:
 
 
 class Throttle(logging.Filter):
-    """Ten warnings a minute from each line of code: a faulty environment must not fill the disk."""
+    """A few warnings a minute from each line of code, or a bad environment would fill the disk."""
 
     def __init__(self) -> None:
         super().__init__()
