@@ -33,7 +33,7 @@ def random_rounds(victims, rng):
 
 
 def test_a_run_learns_through_chaos(train, start_redis, tmp_path, capsys):
-    chaos = Chaos(train, start_redis, tmp_path, steps=150_000, actors=2, evaluator=True)
+    chaos = Chaos(train, start_redis, tmp_path, steps=100_000, actors=2, evaluator=True)
     with closing(chaos):
         chaos.inflict(random_rounds([*chaos.services, "redis"], random.Random(SEED)))
         status = chaos.check_the_end(timeout=600)

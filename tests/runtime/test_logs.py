@@ -9,9 +9,9 @@ def record(at, line=1, level=logging.WARNING):
     return logging.makeLogRecord(fields | {"levelname": logging.getLevelName(level)})
 
 
-def test_a_flood_is_cut_to_ten_a_minute_and_counted():
+def test_a_flood_is_cut_to_five_a_minute_and_counted():
     throttle = Throttle()
-    assert sum(throttle.filter(record(at=i / 100)) for i in range(1000)) == 10
+    assert sum(throttle.filter(record(at=i / 100)) for i in range(1000)) == 5
     assert throttle.filter(record(at=11, line=2))
     assert throttle.filter(record(at=11, level=logging.INFO))
 
@@ -24,5 +24,5 @@ def test_a_flood_is_cut_to_ten_a_minute_and_counted():
         "level": "warning",
         "role": "actor",
         "name": "actor-0",
-        "message": "It\nbroke. (990 more like this were not logged.)",
+        "message": "It\nbroke. (995 more like this were not logged.)",
     }
