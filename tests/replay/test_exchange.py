@@ -1,9 +1,12 @@
 """One suite for both stores."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from rlfleet.learner.unpack import Unpacker
+from rlfleet.replay.exchange import Exchange
 from rlfleet.replay.pool import NoRoom
 from rlfleet.wire.v1 import replay_pb2 as pb
 from tests.support.manifests import small_manifest
@@ -112,6 +115,16 @@ def test_eviction_by_bytes_holds_the_budget_and_says_so_once(open_store, caplog)
     assert exchange.figures()["bytes"] > 250 * 1024
     assert draw(exchange).outcome == pb.SampleResponse.OUTCOME_SAMPLED, "the warm-up must shrink"
     assert caplog.text.count("not the 100k of replay.max_steps") == 1
+
+
+def test_the_index_stays_inside_replays_own_memory(open_store, caplog):
+    manifest = manifest_with()
+    store = open_store(manifest.run_id)
+    exchange = Exchange(manifest, store, Counter(), max_index_bytes=40_000, hold_seconds=0)
+    exchange.maintain()
+    fill(exchange, manifest, Player(manifest).play(40))
+    assert 0 < exchange.figures()["steps"] < exchange.figures()["evicted_steps"]
+    assert caplog.text.count("raise the memory limit of the replay service") == 1
 
 
 def test_a_block_beyond_the_whole_budget_names_the_settings(open_store):

@@ -13,6 +13,7 @@ from rlfleet.runtime.service import RETRY_SECONDS
 from rlfleet.runtime.waits import Wait
 from rlfleet.wire.calls import Unreachable
 from rlfleet.wire.limits import HOLD_SECONDS
+from rlfleet.wire.messages import Weights
 
 
 class WeightFollower:
@@ -22,7 +23,7 @@ class WeightFollower:
         self.version = Version()
         self.loaded_at = time.monotonic()
         self._member, self._run_id, self._network = member, run_id, network
-        self._arrived: Mailbox[tuple[Version, codec.Tensors]] = Mailbox()
+        self._arrived: Mailbox[Weights] = Mailbox()
         self._asked: Mailbox[Version] = Mailbox()
         self._is_asking = False
         self._closed = threading.Event()
@@ -37,8 +38,8 @@ class WeightFollower:
         arrived = self._arrived.take(timeout) if self._is_asking else None
         if arrived is None:
             return False
-        self.version, tensors = arrived
-        self._network.load_state_dict(tensors)
+        codec.load_into(self._network, memoryview(arrived.data))
+        self.version = arrived.version
         self.loaded_at, self._is_asking = time.monotonic(), False
         return True
 
@@ -67,5 +68,5 @@ class WeightFollower:
             self._closed.wait(RETRY_SECONDS)
             return False
         if weights is not None:
-            self._arrived.replace((weights.version, codec.decode(weights.data)))
+            self._arrived.replace(weights)
         return weights is not None

@@ -26,6 +26,8 @@ class Budgets(Spec):
     """What the memory budget allows. None leaves it to the service's own limit."""
 
     replay_bytes: int | None = None
+    replay_steps: int | None = None
+    """What the user was told that replay would hold."""
     micro_batch_rows: int | None = None
     actor_bytes: int | None = None
     """Past this, an actor's environments are taken to be leaking."""

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from rlfleet.core.tensor_file import entries_of
 
 Tensors = dict[str, Tensor]
 
@@ -29,5 +31,14 @@ def encode(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
     return safetensors.torch.save(tensors, metadata)
 
 
-def decode(data: bytes) -> Tensors:
-    return safetensors.torch.load(data)
+def decode(data: bytes | memoryview) -> Tensors:
+    return safetensors.torch.load(bytes(data))
+
+
+def load_into(network: nn.Module, data: memoryview) -> None:
+    """Straight from the buffer, where `decode` would first make a second copy of it all."""
+    own, tensors = network.state_dict(), {}
+    raw = torch.frombuffer(data, dtype=torch.uint8)
+    for name, entry in entries_of(data).items():
+        tensors[name] = raw[entry.begin : entry.end].view(own[name].dtype).view(entry.shape)
+    network.load_state_dict(tensors)

@@ -11,6 +11,7 @@ Parts = dict[str, int]
 
 # Threads, channels and library pages that only real traffic brings in.
 _TRAFFIC_BYTES = 8 * MIB
+_REDIS_CLIENT_BYTES = 6 * MIB
 # gRPC and protobuf hold a message about this many times while it passes through.
 _MESSAGE_COPIES = 3
 # As the bundled Redis is sized: with an append-only file, maxmemory is 65% of what its program
@@ -67,24 +68,24 @@ class Costs:
         return {
             "libraries and network": by_envs.fixed + _TRAFFIC_BYTES,
             f"{envs} environments": by_envs.each * envs,
-            "weights on their way in": _MESSAGE_COPIES * self.measured.learner.weights,
+            "weights on their way in": self.measured.learner.weights + self._pieces_bytes,
             "experience on its way out": blocks * self._block_bytes,
         }
 
     def parameter_server(self) -> Parts:
-        weights = self.measured.learner.weights
-        copies = 3 + self.manifest.settings.actor.evaluator
-        pieces = min(weights, PIECE_BYTES) * _MESSAGE_COPIES
+        # The newest, those coming in, and the evaluator's best.
+        copies = 2 + self.manifest.settings.actor.evaluator
         return {
             "libraries": self.measured.learner.shell + _TRAFFIC_BYTES // 2,
-            "weights": copies * weights + (1 + self.actors) * pieces,
+            "weights": copies * self.measured.learner.weights,
+            "calls in flight": (1 + self.actors) * self._pieces_bytes,
         }
 
     def replay(self, steps: int) -> Parts:
         actor = self.measured.actor
         in_flight = _MESSAGE_COPIES * (self.actors * self._block_bytes + self._sample_bytes)
         parts = {
-            "libraries": self.measured.learner.shell + _TRAFFIC_BYTES,
+            "libraries": self.measured.learner.shell + _TRAFFIC_BYTES + _REDIS_CLIENT_BYTES,
             "calls in flight": in_flight,
             "index": round(steps * actor.index_bytes),
         }
@@ -136,6 +137,10 @@ class Costs:
     def _batch_bytes(self) -> int:
         table = self.manifest.table
         return table.batch_bytes * self.batch_size // table.batch_size
+
+    @property
+    def _pieces_bytes(self) -> int:
+        return _MESSAGE_COPIES * min(self.measured.learner.weights, 2 * PIECE_BYTES)
 
     @property
     def _block_bytes(self) -> int:

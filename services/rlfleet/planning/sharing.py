@@ -123,6 +123,7 @@ class Sharing:
         possible = most_steps(rows, room, 2**40)
         budgets = Budgets(
             replay_bytes=round(possible * costs.step_bytes) + _EMPTY_INDEX_BYTES,
+            replay_steps=min(wanted, possible),
             micro_batch_rows=rows,
             actor_bytes=int(total(costs.actor()) / USABLE_SHARE) + growth // costs.actors,
         )

@@ -46,7 +46,7 @@ def measure(manifest: Manifest, shell: int) -> Iterator[ActorCosts]:
 
     with torch.inference_mode():
         acting = None
-        for count in growing_sizes(manifest.settings.actor.envs):
+        for count in growing_sizes(manifest.settings.actor.envs, slow_seconds=0.6):
             if acting is not None:
                 acting.close()
             acting = _act(manifest, agent, network, count)

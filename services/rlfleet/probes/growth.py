@@ -6,20 +6,19 @@ from collections.abc import Iterator
 from rlfleet.runtime.limits import available_memory, process_usage
 
 _FACTOR = 4
-_SLOW_SECONDS = 0.6
 
 
 def peak_bytes() -> int:
     return process_usage().peak_memory_bytes
 
 
-def growing_sizes(target: int) -> Iterator[int]:
+def growing_sizes(target: int, *, slow_seconds: float) -> Iterator[int]:
     """1, 4, 16 and so on, up to `target`. It stops early once it has two to draw a line through."""
     size, at_start = 1, peak_bytes()
     while True:
         started = time.monotonic()
         yield size
-        is_slow = size > 1 and time.monotonic() - started > _SLOW_SECONDS
+        is_slow = size > 1 and time.monotonic() - started > slow_seconds
         if size >= target or is_slow:
             return
         room = available_memory() // 2

@@ -30,7 +30,8 @@ def measure(manifest: Manifest, shell: int) -> Iterator[LearnerCosts]:
     at_rest = peak_bytes()
 
     peaks: dict[int, int] = {}
-    for rows in growing_sizes(min(table.batch_size, learner.micro_batch_rows or table.batch_size)):
+    most_rows = min(table.batch_size, learner.micro_batch_rows or table.batch_size)
+    for rows in growing_sizes(most_rows, slow_seconds=2.5):
         batch = blank_batch(table, rows)
         # The second update finds the heap as later ones will.
         for updates in range(2):

@@ -33,6 +33,7 @@ class Exchange:
         store: Store,
         totals: Counter[str],
         *,
+        max_index_bytes: int | None = None,
         hold_seconds: float = HOLD_SECONDS,
     ) -> None:
         self.run_id = manifest.run_id
@@ -42,7 +43,13 @@ class Exchange:
         self._hold_seconds = hold_seconds
         replay = manifest.settings.replay
         budgets = [b for b in (replay.max_bytes, manifest.budgets.replay_bytes) if b is not None]
-        self._capacity = Capacity(replay.min_steps, replay.max_steps, min(budgets, default=None))
+        self._capacity = Capacity(
+            replay.min_steps,
+            replay.max_steps,
+            min(budgets, default=None),
+            max_index_bytes,
+            manifest.budgets.replay_steps,
+        )
         self._rng = np.random.default_rng(manifest.settings.run.seed)
         self._limiter = RateLimiter(ratio=self._table.replay_ratio, band=manifest.band_steps)
 

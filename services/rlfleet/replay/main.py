@@ -23,6 +23,8 @@ from rlfleet.wire.v1.replay_pb2_grpc import add_ReplayServicer_to_server
 _MAINTENANCE_SECONDS = 0.5
 # Of free memory, for the in-process store. The rest is for the index and for calls in flight.
 _IN_PROCESS_SHARE = 0.75
+# The index is copied as it grows, and its keys are listed when it is rebuilt.
+_INDEX_SHARE = 0.2
 
 
 def run(service: Service) -> None:
@@ -38,7 +40,9 @@ def run(service: Service) -> None:
     stores = _Stores(options)
 
     def serve(manifest: Manifest) -> None:
-        servicer.exchange = exchange = Exchange(manifest, stores.for_run(manifest), totals)
+        index_bytes = int(available_memory() * _INDEX_SHARE)
+        exchange = Exchange(manifest, stores.for_run(manifest), totals, max_index_bytes=index_bytes)
+        servicer.exchange = exchange
         try:
             _maintain_forever(exchange, member)
         finally:

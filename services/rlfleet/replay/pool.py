@@ -33,6 +33,9 @@ class Capacity:
     min_steps: int
     max_steps: int
     max_bytes: int | None
+    max_index_bytes: int | None = None
+    """Where payloads are in Redis, replay's own memory still has to hold the index."""
+    promised_steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Pool:
         self.evicted_steps = 0
         self._table, self._store, self._capacity = table, store, capacity
         self._store_capacity: int | None = None
+        self._max_steps = capacity.max_steps
         self._arrivals = 0
         self._is_full = self._has_said_short = self._has_said_lost = False
         self._changed: set[Block] = set()
@@ -115,6 +119,7 @@ class Pool:
             raise NoRoom("Redis is out of memory, and replay is evicting") from None
         self._arrivals += 1
         self.index.add(block, items)
+        self._bound_index()
         self._make_room()
 
     def sample(self, count: int) -> Sample | None:
@@ -169,7 +174,7 @@ class Pool:
         while True:
             budget = self.budget_bytes
             lacks_bytes = budget is not None and self.held_bytes + new_bytes > budget
-            if not lacks_bytes and self.index.steps + new_steps <= self._capacity.max_steps:
+            if not lacks_bytes and self.index.steps + new_steps <= self._max_steps:
                 return
             oldest = self.index.oldest
             if oldest is None:
@@ -179,22 +184,40 @@ class Pool:
                         "in replay; raise replay.max_bytes, replay.max_steps or Redis's maxmemory"
                     )
                 return
-            if lacks_bytes and not self._has_said_short:
-                self._has_said_short = True
-                self._say_short(budget or 0)
+            if lacks_bytes:
+                is_own = budget == self._capacity.max_bytes
+                self._say_short(
+                    round(self.index.steps * min(1.0, (budget or 0) / self.held_bytes)),
+                    budget or 0,
+                    "replay.max_bytes or the memory budget"
+                    if is_own
+                    else "the store's memory limit",
+                )
             self._drop(oldest)
             self.evicted_steps += oldest.steps
             self._is_full = self.index.steps > 0
 
-    def _say_short(self, budget: int) -> None:
-        is_own_limit = budget == self._capacity.max_bytes
-        log.warning(
+    def _bound_index(self) -> None:
+        """By steps, because evicting does not shrink the index's arrays."""
+        limit = self._capacity.max_index_bytes
+        if limit and self.index.own_bytes > limit and self.index.steps < self._max_steps:
+            self._max_steps = self.index.steps
+            self._say_short(self._max_steps, limit, "the memory limit of the replay service")
+
+    def _say_short(self, steps: int, budget: int, fix: str) -> None:
+        if self._has_said_short:
+            return
+        self._has_said_short = True
+        asked, promised = self._capacity.max_steps, self._capacity.promised_steps
+        is_news = promised is None or promised >= asked or steps < 0.75 * promised
+        log.log(
+            logging.WARNING if is_news else logging.INFO,
             "Replay holds about %s steps, not the %s of replay.max_steps: that is what fits in %s. "
             "To hold more, raise %s.",
-            format_count(self.index.steps * min(1.0, budget / self.held_bytes)),
-            format_count(self._capacity.max_steps),
+            format_count(steps),
+            format_count(asked),
             format_size(budget),
-            "replay.max_bytes or the memory budget" if is_own_limit else "the store's memory limit",
+            fix,
         )
 
     def _drop(self, block: Block) -> None:

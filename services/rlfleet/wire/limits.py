@@ -14,7 +14,7 @@ MAX_SAMPLE_ITEMS = 65_536
 MAX_PARAMETER_MESSAGE_BYTES = 8 * MIB
 MAX_WEIGHTS_BYTES = 2 * GIB
 # Weights and samples stream in pieces of about this size, because gRPC copies each message.
-PIECE_BYTES = 2 * MIB
+PIECE_BYTES = 1 * MIB
 
 # A server holds a call that cannot go ahead for this long, then says why.
 HOLD_SECONDS = 1.0

@@ -1,8 +1,9 @@
 """Between protobuf messages and the types of `core`."""
 
-import io
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 from google.protobuf import json_format
@@ -34,7 +35,7 @@ def from_version(version: Version) -> pb.Version:
 class Weights:
     run_id: str
     version: Version
-    data: bytes
+    data: bytes | memoryview
     """A safetensors file."""
     score: float | None = None
     """Set on the evaluator's best, and on no others."""
@@ -51,26 +52,28 @@ class Weights:
             size_bytes=len(self.data),
             score=self.score or 0.0,
         )
-        yield pb.WeightsPiece(header=header, data=self.data[:PIECE_BYTES])
+        yield pb.WeightsPiece(header=header, data=bytes(self.data[:PIECE_BYTES]))
         for begin in range(PIECE_BYTES, len(self.data), PIECE_BYTES):
-            yield pb.WeightsPiece(data=self.data[begin : begin + PIECE_BYTES])
+            yield pb.WeightsPiece(data=bytes(self.data[begin : begin + PIECE_BYTES]))
 
     @classmethod
     def from_pieces(cls, pieces: Iterable[pb.WeightsPiece]) -> "Weights | None":
         """None for an empty stream. Raises ValueError for a malformed one."""
-        # A buffer hands over its bytes without a copy, where joining parts would need two.
-        header, buffer = None, io.BytesIO()
-        for piece in pieces:
-            if header is None:
-                header = pb.WeightsHeader()
-                header.CopyFrom(piece.header)
-                if not 0 < header.size_bytes <= MAX_WEIGHTS_BYTES:
-                    raise ValueError(f"weights must declare 1 to {MAX_WEIGHTS_BYTES} bytes")
-            if not buffer.write(piece.data) or buffer.tell() > header.size_bytes:
-                break
-        if header is None:
+        stream = iter(pieces)
+        first = next(stream, None)
+        if first is None:
             return None
-        if (size := buffer.tell()) != header.size_bytes:
+        header, size = first.header, 0
+        if not 0 < header.size_bytes <= MAX_WEIGHTS_BYTES:
+            raise ValueError(f"weights must declare 1 to {MAX_WEIGHTS_BYTES} bytes")
+        # A mapping takes memory only as it fills, and gives all of it back when dropped.
+        buffer = mmap.mmap(-1, header.size_bytes, access=mmap.ACCESS_COPY)
+        for data in (piece.data for piece in chain([first], stream)):
+            size += len(data)
+            if not data or size > header.size_bytes:
+                break
+            buffer.write(data)
+        if size != header.size_bytes:
             raise ValueError(f"weights declare {header.size_bytes} bytes, but {size} came")
         score = header.score if header.kind == pb.WEIGHTS_KIND_BEST else None
-        return cls(header.run_id, to_version(header.version), buffer.getvalue(), score)
+        return cls(header.run_id, to_version(header.version), memoryview(buffer), score)

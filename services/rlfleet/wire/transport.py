@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from rlfleet.core.errors import Refusal
+from rlfleet.wire.limits import PIECE_BYTES
 
 # Pods are dialled by address, so every certificate is checked against this one name.
 TLS_SERVER_NAME = "rlfleet"
@@ -18,6 +19,8 @@ _HEALTH_PREFIX = "/grpc.health.v1.Health/"
 # Threads start on demand, and each peer holds at most two. Health checks share the pool.
 _MAX_THREADS = 4096
 
+# On a fast link gRPC would widen its window until a whole stream lay unread in its buffers.
+_BOUNDED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2 * PIECE_BYTES))
 _CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
     # Only both timeouts together detect a frozen server.
@@ -31,8 +34,10 @@ _CHANNEL_OPTIONS = (
     ("grpc.min_reconnect_backoff_ms", 5_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_http_proxy", 0),
+    *_BOUNDED_WINDOW,
 )
 _SERVER_OPTIONS = (
+    *_BOUNDED_WINDOW,
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),

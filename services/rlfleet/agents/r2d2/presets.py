@@ -56,7 +56,15 @@ _FAST_IMAGE: dict[str, Any] = {
 }
 
 _FAST_VECTOR: dict[str, Any] = {
-    "agent": _FAST_AGENT | {"batch_size": 32, "importance_exponent": 0.6, "epsilon_spread": 5},
+    "agent": _FAST_AGENT
+    | {
+        "batch_size": 32,
+        "replay_ratio": 8,
+        "discount": 0.997,
+        "learning_rate": 2.5e-4,
+        "importance_exponent": 0.6,
+        "epsilon_spread": 3,
+    },
     "run": {"steps": 200_000},
     "replay": {"min_steps": 1_000, "max_steps": 200_000},
 }
