@@ -1,7 +1,9 @@
 # Added to compose.yaml by test_compose.py.
 services:
   learner: &with-slow-env
-    volumes: ["./tests/deploy/slow_env.py:/work/slow_env.py:ro"]
+    volumes:
+      - ./tests/deploy/slow_env.py:/work/slow_env.py:ro
+      - ./tests/support/envs.py:/work/toy_envs.py:ro
   actor: *with-slow-env
   fake-gpu:
     image: rlfleet:${RLFLEET_TAG:-dev}-slim
