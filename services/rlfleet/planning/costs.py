@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rlfleet.core.manifest import Manifest
 from rlfleet.core.units import MIB
 from rlfleet.planning.measurements import Line, Measurements
-from rlfleet.wire.limits import PIECE_BYTES, batches_per_call
+from rlfleet.wire.limits import WINDOW_BYTES, batches_per_call
 
 Parts = dict[str, int]
 
@@ -140,7 +140,7 @@ class Costs:
 
     @property
     def _pieces_bytes(self) -> int:
-        return _MESSAGE_COPIES * min(self.measured.learner.weights, 2 * PIECE_BYTES)
+        return _MESSAGE_COPIES * min(self.measured.learner.weights, WINDOW_BYTES)
 
     @property
     def _block_bytes(self) -> int:

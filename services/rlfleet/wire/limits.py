@@ -1,7 +1,7 @@
 """How large messages may be, and how long calls may take."""
 
 from rlfleet.core.table import TableSpec
-from rlfleet.core.units import GIB, MIB
+from rlfleet.core.units import GIB, KIB, MIB
 
 MAX_REPLAY_MESSAGE_BYTES = 256 * MIB
 # Before compression, so that even noise fits in a message.
@@ -14,7 +14,9 @@ MAX_SAMPLE_ITEMS = 65_536
 MAX_PARAMETER_MESSAGE_BYTES = 8 * MIB
 MAX_WEIGHTS_BYTES = 2 * GIB
 # Weights and samples stream in pieces of about this size, because gRPC copies each message.
-PIECE_BYTES = 1 * MIB
+PIECE_BYTES = 256 * KIB
+# Of a stream, how much may be on its way unread.
+WINDOW_BYTES = 1 * MIB
 
 # A server holds a call that cannot go ahead for this long, then says why.
 HOLD_SECONDS = 1.0

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from rlfleet.core.errors import Refusal
-from rlfleet.wire.limits import PIECE_BYTES
+from rlfleet.wire.limits import WINDOW_BYTES
 
 # Pods are dialled by address, so every certificate is checked against this one name.
 TLS_SERVER_NAME = "rlfleet"
@@ -20,7 +20,7 @@ _HEALTH_PREFIX = "/grpc.health.v1.Health/"
 _MAX_THREADS = 4096
 
 # On a fast link gRPC would widen its window until a whole stream lay unread in its buffers.
-_BOUNDED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2 * PIECE_BYTES))
+_BOUNDED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", WINDOW_BYTES))
 _CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
     # Only both timeouts together detect a frozen server.
