@@ -10,10 +10,10 @@ tests:
       - &ok-running {series: 'rlfleet_run_state{run="ok", state="running"}', values: 1x60}
       - &done-running {series: 'rlfleet_run_state{run="done", state="running"}', values: 0x60}
       - &done-finished {series: 'rlfleet_run_state{run="done", state="finished"}', values: 1x60}
-      - {series: 'rlfleet_container_memory_working_set_bytes{run="bad", instance="a"}', values: 95x60}
+      - {series: 'rlfleet_container_memory_working_set_bytes{run="bad", role="actor", instance="a"}', values: 95x60}
       - {series: 'rlfleet_container_memory_working_set_bytes{run="ok", instance="a"}', values: 85x60}
       - {series: 'rlfleet_container_memory_working_set_bytes{run="done", instance="a"}', values: 95x60}
-      - &bad-limit {series: 'rlfleet_container_memory_limit_bytes{run="bad", instance="a"}', values: 100x60}
+      - &bad-limit {series: 'rlfleet_container_memory_limit_bytes{run="bad", role="actor", instance="a"}', values: 100x60}
       - &ok-limit {series: 'rlfleet_container_memory_limit_bytes{run="ok", instance="a"}', values: 100x60}
       - &done-limit {series: 'rlfleet_container_memory_limit_bytes{run="done", instance="a"}', values: 100x60}
     alert_rule_test:
@@ -22,10 +22,10 @@ tests:
       - alertname: RlfleetMemoryNearLimit
         eval_time: 6m
         exp_alerts:
-          - exp_labels: {run: bad, instance: a, severity: critical}
+          - exp_labels: {run: bad, role: actor, instance: a, severity: critical}
             exp_annotations:
               summary: A container is close to being killed for its memory.
-              description: a of run bad is at 95% of its limit.
+              description: The actor a of run bad is at 95% of its limit.
               runbook_url: docs/runbook.md#rlfleetmemorynearlimit
 
   - name: a leak, and a start that levels off
@@ -37,7 +37,7 @@ tests:
       - *bad-limit
       - *ok-limit
       - *done-limit
-      - {series: 'rlfleet_container_memory_working_set_bytes{run="bad", instance="a"}', values: 65+0.5x60}
+      - {series: 'rlfleet_container_memory_working_set_bytes{run="bad", role="actor", instance="a"}', values: 65+0.5x60}
       - {series: 'rlfleet_container_memory_working_set_bytes{run="ok", instance="a"}', values: 10 50 75x58}
       - {series: 'rlfleet_container_memory_working_set_bytes{run="done", instance="a"}', values: 65+0.5x60}
     alert_rule_test:
@@ -46,10 +46,10 @@ tests:
       - alertname: RlfleetMemoryFillingUp
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {run: bad, instance: a, severity: warning}
+          - exp_labels: {run: bad, role: actor, instance: a, severity: warning}
             exp_annotations:
               summary: A container will reach its memory limit within an hour.
-              description: a of run bad is at 80% of its limit, and growing.
+              description: The actor a of run bad is at 80% of its limit, and growing.
               runbook_url: docs/runbook.md#rlfleetmemoryfillingup
 
   - name: GPU memory

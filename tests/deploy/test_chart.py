@@ -77,7 +77,7 @@ def test_every_container_is_bounded_and_every_lasting_one_is_probed():
             assert {"cpu", "memory"} <= only["resources"][kind].keys()
         if name not in ("scale", "test"):
             assert {"startupProbe", "livenessProbe", "readinessProbe"} <= only.keys()
-        assert pod["spec"]["automountServiceAccountToken"] == (name in ("scale", "prometheus"))
+        assert pod["spec"]["automountServiceAccountToken"] == (name == "scale")
 
 
 def test_only_the_learner_gets_the_gpu():

@@ -22,7 +22,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A container is close to being killed for its memory.
-          description: "{{ $labels.instance }} of run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its limit."
+          description: "The {{ $labels.role }} {{ $labels.instance }} of run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its limit."
           runbook_url: docs/runbook.md#rlfleetmemorynearlimit
 
       # Every start is a steep climb, so the trend has to outlast its own window.
@@ -35,7 +35,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A container will reach its memory limit within an hour.
-          description: "{{ $labels.instance }} of run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its limit, and growing."
+          description: "The {{ $labels.role }} {{ $labels.instance }} of run {{ $labels.run }} is at {{ $value | humanizePercentage }} of its limit, and growing."
           runbook_url: docs/runbook.md#rlfleetmemoryfillingup
 
       - alert: RlfleetGpuMemoryNearLimit

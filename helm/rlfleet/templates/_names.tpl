@@ -41,14 +41,10 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: {{ .component }}
 {{- end }}
 
-{{/* Matches the pods that run `rlfleet serve`. */}}
-{{- define "rlfleet.servicesSelector" -}}
-matchLabels:
-  {{- include "rlfleet.releaseLabels" . | nindent 2 }}
-matchExpressions:
-  - key: app.kubernetes.io/component
-    operator: In
-    values: [actor, evaluator, learner, parameter-server, replay]
+{{/* Of the pods that run `rlfleet serve`. */}}
+{{- define "rlfleet.serviceLabels" -}}
+{{ include "rlfleet.releaseLabels" . }}
+rlfleet/service: "true"
 {{- end }}
 
 {{/* An object's metadata. Takes root, component, and optionally suffix and labels. */}}

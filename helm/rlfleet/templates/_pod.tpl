@@ -3,7 +3,7 @@ The pod template of every workload, so that all get the same security and schedu
   root       the chart's context
   component  the component label, and the name of the one container
   values     the workload's section of the values
-  pod        YAML with what is particular to it: annotations, callsKubernetes, container, spec
+  pod        YAML with what is particular to it: labels, annotations, callsKubernetes, container, spec
 */}}
 {{- define "rlfleet.pod" -}}
 {{- $pod := fromYaml .pod -}}
@@ -40,7 +40,7 @@ The pod template of every workload, so that all get the same security and schedu
   (dict "imagePullSecrets" .root.Values.imagePullSecrets "securityContext" $options.podSecurityContext) -}}
 metadata:
   labels:
-    {{- merge (include "rlfleet.selectorLabels" . | fromYaml) $options.labels | toYaml | nindent 4 }}
+    {{- merge (include "rlfleet.selectorLabels" . | fromYaml) ($pod.labels | default dict) $options.labels | toYaml | nindent 4 }}
   {{- with merge ($pod.annotations | default dict) $options.annotations }}
   annotations:
     {{- toYaml . | nindent 4 }}

@@ -10,6 +10,8 @@ Here `pod` is YAML with the role's additions: args, env, volumeMounts, volumes a
 {{- $root := .root -}}
 {{- $role := fromYaml .pod -}}
 {{- with $role.Error }}{{ fail . }}{{ end -}}
+labels:
+  {{- include "rlfleet.serviceLabels" $root | nindent 2 }}
 annotations:
   checksum/config: {{ include "rlfleet.config" $root | sha256sum | quote }}
 container:

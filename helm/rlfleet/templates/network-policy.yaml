@@ -7,12 +7,8 @@ metadata:
   {{- include "rlfleet.metadata" . | nindent 2 }}
 spec:
   podSelector:
-    {{- if .selector }}
-    {{- .selector | nindent 4 }}
-    {{- else }}
     matchLabels:
-      {{- include "rlfleet.selectorLabels" . | nindent 6 }}
-    {{- end }}
+      {{- .selector | default (include "rlfleet.selectorLabels" .) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     {{- range $port, $peers := .ingress }}
@@ -26,7 +22,7 @@ spec:
 {{- if .enabled }}
 {{- $release := list (dict "podSelector" (dict "matchLabels" (include "rlfleet.releaseLabels" $ | fromYaml))) }}
 {{- include "rlfleet.networkPolicy" (dict "root" $ "component" "services"
-  "selector" (include "rlfleet.servicesSelector" $)
+  "selector" (include "rlfleet.serviceLabels" $)
   "ingress" (dict "50051" $release "8080" (concat $release .metricsFrom))) }}
 {{- if $.Values.redis.enabled }}
 {{- $replay := include "rlfleet.selectorLabels" (dict "root" $ "component" "replay") | fromYaml }}

@@ -7,7 +7,8 @@ metadata:
   {{- include "rlfleet.metadata" (dict "root" $ "component" "metrics" "labels" .labels) | nindent 2 }}
 spec:
   selector:
-    {{- include "rlfleet.servicesSelector" $ | nindent 4 }}
+    matchLabels:
+      {{- include "rlfleet.serviceLabels" $ | nindent 6 }}
   podMetricsEndpoints:
     - port: http
       interval: {{ .interval }}

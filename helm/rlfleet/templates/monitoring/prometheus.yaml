@@ -6,16 +6,11 @@ prometheus.yaml: |
   rule_files: [alerts.yaml]
   scrape_configs:
     - job_name: rlfleet
-      kubernetes_sd_configs:
-        - role: pod
-          namespaces: {own_namespace: true}
-          selectors:
-            - role: pod
-              label: app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/name=rlfleet
-              field: status.phase=Running
-      relabel_configs:
-        - {source_labels: [__meta_kubernetes_pod_container_port_number], regex: "8080", action: keep}
-        - {source_labels: [__meta_kubernetes_pod_name], target_label: instance}
+      dns_sd_configs:
+        - names: [{{ include "rlfleet.fullname" . }}-metrics]
+          type: A
+          port: 8080
+          refresh_interval: {{ .Values.prometheus.scrapeInterval }}
 alerts.yaml: |
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
@@ -24,7 +19,6 @@ alerts.yaml: |
 {{- $name := printf "%s-prometheus" (include "rlfleet.fullname" .) -}}
 annotations:
   checksum/config: {{ include "rlfleet.prometheus.files" . | sha256sum | quote }}
-callsKubernetes: true
 container:
   image: {{ .Values.prometheus.image | quote }}
   args:
@@ -38,14 +32,12 @@ container:
     - {name: config, mountPath: /etc/prometheus, readOnly: true}
     - {name: data, mountPath: /data}
 spec:
-  serviceAccountName: {{ $name }}
   volumes:
     - {name: config, configMap: {name: {{ $name }}}}
     - {name: data, emptyDir: {}}
 {{- end }}
 
 {{- if .Values.prometheus.enabled }}
-{{- $name := printf "%s-prometheus" (include "rlfleet.fullname" .) }}
 {{- $prometheus := dict "root" . "component" "prometheus" "values" .Values.prometheus }}
 apiVersion: apps/v1
 kind: Deployment
@@ -70,23 +62,16 @@ metadata:
 data:
   {{- include "rlfleet.prometheus.files" . | nindent 2 }}
 ---
+# Lists every service's address in DNS, so Prometheus needs no access to the API server.
 apiVersion: v1
-kind: ServiceAccount
+kind: Service
 metadata:
-  {{- include "rlfleet.metadata" $prometheus | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "rlfleet.metadata" $prometheus | nindent 2 }}
-rules:
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "rlfleet.metadata" $prometheus | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+  {{- include "rlfleet.metadata" (dict "root" . "component" "metrics") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "rlfleet.serviceLabels" . | nindent 4 }}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
 {{- end }}
