@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 
 from tests.deploy.tools import wait_for
 
+PROMISED_SECONDS = 30
 # Kills the service from inside, as the kernel would, and leaves the container's init alone.
 SIGKILL = r"""
 for process in /proc/[0-9]*; do
@@ -62,11 +63,11 @@ class Fleet(ABC):
             rungs = {(a.get("epsilon_min"), a.get("epsilon_max")) for a in actors}
             return is_spread and len(rungs) == count and all(a.get("env_steps") for a in actors)
 
-        wait_for(f"{count} actors deliver", has_settled, 30)
+        wait_for(f"{count} actors deliver", has_settled, PROMISED_SECONDS)
         print(f"{time.monotonic() - began:5.1f} s  since the command")
-        assert time.monotonic() - began < 30
+        assert time.monotonic() - began < PROMISED_SECONDS
         if count:
-            self.wait_for_training(30)
+            self.wait_for_training(PROMISED_SECONDS)
         assert others.items() <= self.starts().items()
 
     def check_recovery(self, role, kill=None):
@@ -78,6 +79,6 @@ class Fleet(ABC):
         else:
             self.execute(role, "sh", "-c", SIGKILL, check=False)
         wait_for(f"{role} is back", lambda: self.starts().get(role, before) != before)
-        status = self.wait_for_training(30)
+        status = self.wait_for_training(PROMISED_SECONDS)
         assert others.items() <= self.starts().items()
         return status
