@@ -22,7 +22,7 @@ def has_peaked(status: RunStatus) -> bool:
     figures = {service.role: service.figures for service in status.services}
     evicted = figures.get("replay", {}).get("evicted_steps", 0)
     saved = figures.get("learner", {}).get("checkpoint_updates", 0)
-    return evicted > status.replay.steps / 10 and saved >= 4
+    return status.state == "finished" or (evicted > status.replay.steps / 10 and saved >= 4)
 
 
 def compare(arguments: Sequence[str]) -> dict[str, tuple[int, int]]:

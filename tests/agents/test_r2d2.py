@@ -48,7 +48,10 @@ def test_the_papers_network_has_the_papers_shape():
 @pytest.mark.parametrize("window", WINDOWS)
 def test_the_learners_unroll_gives_the_actors_q(window):
     scene = Scene(*window)
-    q = scene.objective.q_values(scene.batch).detach()
+    outputs = []
+    scene.player.network.head.register_forward_hook(lambda _, __, q: outputs.append(q.detach()))
+    scene.loss()
+    (q,) = outputs
     for item, (env, anchor, _, after, _) in enumerate(places(scene.manifest, scene.blocks)):
         for step in range(after + 1):
             decision = scene.player.history[anchor + step][1]

@@ -73,6 +73,19 @@ def test_printed_settings_read_back_the_same(tmp_path, preset, env):
     assert from_file(tmp_path, settings_yaml(settings)) == settings
 
 
+def test_the_short_form_of_a_section_takes_more_keys(tmp_path):
+    settings = from_file(tmp_path, "agent: r2d2\nenv: CartPole-v1\n", "agent.batch_size=3")
+    assert (settings.agent_name, settings.agent["batch_size"]) == ("r2d2", 3)
+
+
+def test_text_that_looks_like_something_else_is_saved_as_text(tmp_path):
+    kwargs = {str(n): text for n, text in enumerate(["089", "1e5", "1_0", "no", "", "1:30", "+.5"])}
+    settings = resolved().manifest.settings
+    env = settings.env.model_copy(update={"kwargs": kwargs | {"number": 1e-7}})
+    (tmp_path / "saved.yaml").write_text(settings_yaml(settings.model_copy(update={"env": env})))
+    assert read_file(tmp_path / "saved.yaml")["env"]["kwargs"] == env.kwargs
+
+
 def test_numbers_in_free_form_arguments_are_numbers():
     assert read_assignment("env.kwargs={a: 1e-4, b: 3, c: '3', d: 1:30}") == {
         "env": {"kwargs": {"a": 1e-4, "b": 3, "c": "3", "d": "1:30"}}

@@ -68,16 +68,16 @@ def test_running_out_of_memory_gives_the_same_update(manifest, batch, stage, cap
 
     if stage == "prepare":
         image = network.preprocessor.images[0]
-        as_float, calibrate = image._as_float, image.calibrate
+        as_float, calibrate = image._as_float, image.calibrated
 
         def calibrate_failing_midway(*arguments):
             image._as_float = lambda frames: fail_now_and_then() or as_float(frames)
             try:
-                calibrate(*arguments)
+                return calibrate(*arguments)
             finally:
                 image._as_float = as_float
 
-        image.calibrate = calibrate_failing_midway
+        image.calibrated = calibrate_failing_midway
     elif stage == "forward":
         network.head.register_forward_hook(fail_now_and_then)
     else:
@@ -173,9 +173,11 @@ def test_an_update_is_plain_adam_on_the_clipped_gradient(manifest, batch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_stays_close_to_float32(manifest, batch, device):
-    halved = small_manifest("Noise", learner={"precision": "bfloat16"})
-    rough, exact = (
-        build_updater(m, device).update(batch, 0).priorities for m in (halved, manifest)
-    )
-    assert rough != exact and rough == pytest.approx(exact, rel=0.03, abs=0.01)
+def test_bfloat16_gives_every_weight_nearly_the_float32_gradient(manifest, batch, device):
+    def gradients(precision):
+        updater = build_updater(small_manifest("Noise", learner={"precision": precision}), device)
+        updater.update(batch, 0)
+        return [p.grad for p in updater.objective.modules["network"].parameters()]
+
+    for rough, exact in zip(gradients("bfloat16"), gradients("float32"), strict=True):
+        assert 0 < (rough - exact).norm() < 0.2 * exact.norm()

@@ -65,6 +65,16 @@ def test_advice_changes_as_little_as_it_can():
     assert not make_plan(costs("actor.count=3"), 3 * GIB).fits
 
 
+def test_no_flag_is_advised_that_the_machine_could_not_honour():
+    (advice,) = make_plan(costs(), 700 * MIB, machine_bytes=700 * MIB).advice
+    assert "--memory" not in advice and "(this one has 700 MiB)" in advice
+
+
+def test_one_measurement_alone_errs_high():
+    assert Line.through({1: 150}, at_zero=100).at(4) == 300
+    assert Line.through({1: 150, 4: 180}, at_zero=100).at(8) == 220
+
+
 def test_the_advice_for_a_short_replay_makes_it_whole():
     plan = make_plan(costs(), 5 * GIB)
     assert plan.fits and plan.replay_steps < 4_000_000 and plan.micro_batch_rows < 64

@@ -27,7 +27,7 @@ def test_a_damaged_file_keeps_what_comes_before_the_damage(saved, caplog):
 
 
 def test_a_smaller_budget_loads_the_newest(saved):
-    assert list(MemoryStore("run", capacity=2500, path=saved).keys()) == [b"7", b"8", b"9"]
+    assert list(MemoryStore("run", capacity=2500, path=saved).keys()) == [b"8", b"9"]
 
 
 def test_a_later_format_is_refused(saved):

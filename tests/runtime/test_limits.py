@@ -57,10 +57,10 @@ def test_a_system_without_proc_or_affinity_falls_back_to_the_machine(machine, mo
 
 
 def test_v2_working_set_leaves_out_inactive_cache(machine):
-    stat = "active_file 50\ninactive_file 200"
+    stat = "active_file 50\ninactive_file 200\nfile_mapped 20"
     machine("0::/", {"memory.current": 700, "memory.max": 2000, "memory.stat": stat})
     assert limits.container_memory() == ContainerMemory(500, 2000)
-    assert limits.available_memory() == 1500
+    assert limits.available_memory() == 1530, "active cache that no program maps is free too"
 
 
 def test_siblings_use_up_a_parents_limit(machine):

@@ -18,7 +18,6 @@ from rlfleet.agents.base import Situation
 from rlfleet.agents.registry import agent_of
 from rlfleet.core.errors import Refusal, RunFailure
 from rlfleet.core.manifest import Manifest, Version
-from rlfleet.core.spaces import Step
 from rlfleet.envs.base import VectorEnv
 from rlfleet.envs.factory import make_envs
 from rlfleet.rl.exploration import ladder_rungs
@@ -96,22 +95,22 @@ class Actor:
         """Until they have leaked too much."""
         seed, name = int(self._rng.integers(2**31)), self._manifest.settings.env.name
         with closing(open_envs(self._member, self._manifest, self._count, seed)) as envs:
-            first_step = envs.reset()
-            self._guard = self._guard or LeakGuard(self._manifest.budgets.actor_bytes)
             log.info("Acting in %d environments of %s.", envs.count, name)
-            self._act(envs, first_step, self._guard)
+            guard = self._act(envs)
         self._count_faults(1)
-        leak = f"The environment {name} leaks memory: {self._guard.describe()}."
-        if not self._guard.has_recovered():
+        leak = f"The environment {name} leaks memory: {guard.describe()}."
+        if not guard.has_recovered():
             raise RunFailure(f"{leak} Closing it does not free that, so the actor starts afresh.")
         log.warning("%s It is restarted.", leak)
 
-    def _act(self, envs: VectorEnv, step: Step, guard: LeakGuard) -> None:
+    def _act(self, envs: VectorEnv) -> LeakGuard:
+        """Returns the guard that has called a halt."""
         policy, weights, settings = self._policy, self._weights, self._manifest.settings
+        step = envs.reset()
         self._member.service.pulse.expect(settings.env.timeout_seconds, envs.whereabouts)
         returns, state = EpisodeReturns(envs.count), policy.initial_state(envs.count)
         situation, steps_on_weights, faults = self._situation(), 0, 0
-        while not guard.is_about_to_overflow():
+        while not (self._guard and self._guard.is_about_to_overflow()):
             self._member.tick()
             if weights.load_if_arrived():
                 situation, steps_on_weights = self._situation(), 0
@@ -130,7 +129,9 @@ class Actor:
             if block := self._writer.append(step, decision.actions, decision.extras):
                 self._send(block)
                 situation = self._situation()
+                self._guard = self._guard or LeakGuard(self._manifest.budgets.actor_bytes)
             state, step = decision.state, envs.step(decision.actions)
+        return self._guard
 
     def _send(self, block: SealedBlock) -> None:
         self._metrics.episodes.inc(self._episodes)

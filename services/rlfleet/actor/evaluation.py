@@ -9,10 +9,8 @@ import torch
 
 from rlfleet.actor.episodes import EpisodeReturns
 from rlfleet.agents.base import Policy, Situation
+from rlfleet.core.evaluation import DEFAULT_MAX_EPISODE_STEPS
 from rlfleet.envs.base import VectorEnv
-
-# Atari's own limit of 30 minutes of play, for environments that have none.
-DEFAULT_MAX_EPISODE_STEPS = 27_000
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,25 @@ import time
 from rlfleet.core.units import format_size
 from rlfleet.runtime.allocator import release_freed_memory
 from rlfleet.runtime.limits import available_memory, process_usage
+from rlfleet.runtime.offspring import offspring_bytes
 
 _CHECK_SECONDS = 0.02
+# Looking at child processes is slow, so it gets this share of the time at most.
+_OFFSPRING_TIME_SHARE = 0.005
 # Of the memory that is free when acting begins, where no budget says otherwise.
 _GROWTH_SHARE = 0.8
 
 
 class LeakGuard:
+    """Watches this process and any simulators that it has started.
+
+    Make it once the actor is at its normal size, after its first block.
+    """
+
     def __init__(self, allowance: int | None) -> None:
-        self._at_start = self._last = process_usage().memory_bytes
+        self._offspring, self._look_again_at = 0, 0.0
+        self._at_start = self._last = self._used()
+        self._growth = 0
         self._allowance = allowance or self._at_start + int(available_memory() * _GROWTH_SHARE)
         # A plan that was a little low must not turn into a loop of restarts.
         self._allowance = max(self._allowance, round(self._at_start * 1.1))
@@ -25,9 +35,11 @@ class LeakGuard:
         now = time.monotonic()
         if now - self._checked_at < _CHECK_SECONDS:
             return False
-        used = process_usage().memory_bytes
-        growth, self._last, self._checked_at = used - self._last, used, now
-        return used + max(0, growth) > self._allowance
+        used = self._used()
+        # One jump, such as weights on their way in, is no trend.
+        trend = max(0, min(self._growth, used - self._last))
+        self._growth, self._last, self._checked_at = used - self._last, used, now
+        return used + trend > self._allowance
 
     def describe(self) -> str:
         return (
@@ -39,8 +51,17 @@ class LeakGuard:
         """Once the environments are closed: whether that freed at least half of the room."""
         gc.collect()
         release_freed_memory()
-        used = process_usage().memory_bytes
+        self._look_again_at = 0.0
+        used = self._used()
         if used > (self._at_start + self._allowance) / 2:
             return False
-        self._last = used
+        self._last, self._growth = self._at_start, 0
         return True
+
+    def _used(self) -> int:
+        started = time.monotonic()
+        if started >= self._look_again_at:
+            cpu = time.thread_time()
+            self._offspring = offspring_bytes()
+            self._look_again_at = started + (time.thread_time() - cpu) / _OFFSPRING_TIME_SHARE
+        return process_usage().memory_bytes + self._offspring

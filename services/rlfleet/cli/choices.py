@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlfleet.config.resolve import with_canonical_names
+from rlfleet.config.resolve import in_long_form, with_canonical_names
 from rlfleet.config.sources import Tree, merge, read_assignment, read_file
 
 
@@ -29,10 +29,9 @@ def gather_choices(
         ("run", "seed"): seed,
         ("actor", "count"): actors,
     }
-    return with_canonical_names(
-        merge(
-            read_file(config) if config else {},
-            *map(read_assignment, assignments),
-            *({section: {key: v}} for (section, key), v in flags.items() if v is not None),
-        )
-    )
+    sources = [
+        read_file(config) if config else {},
+        *map(read_assignment, assignments),
+        *({section: {key: v}} for (section, key), v in flags.items() if v is not None),
+    ]
+    return with_canonical_names(merge(*map(in_long_form, sources)))

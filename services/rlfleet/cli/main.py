@@ -10,6 +10,7 @@ import click
 
 from rlfleet import __version__
 from rlfleet.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_REFUSED, Refusal, RunFailure
+from rlfleet.core.evaluation import DEFAULT_MAX_EPISODE_STEPS
 
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
@@ -107,7 +108,7 @@ def status(target: str, as_json: bool) -> None:
 @click.option(
     "--max-steps",
     type=click.IntRange(1),
-    default=27_000,
+    default=DEFAULT_MAX_EPISODE_STEPS,
     show_default=True,
     metavar="N",
     help="Cut an episode short here.",

@@ -27,8 +27,9 @@ def plan_for_training(manifest: Manifest, measured: Measurements) -> Plan:
     """A budget beyond what this machine has is cut down to that. Refuses a run that cannot fit."""
     if measured.learner.device_refusal:
         raise Refusal(measured.learner.device_refusal)
-    budget = min(own_memory_limit(), manifest.settings.run.memory or 2**62)
-    plan = make_plan(Costs.of(manifest, measured), budget, measured.learner.gpu_free)
+    free = own_memory_limit()
+    budget = min(free, manifest.settings.run.memory or free)
+    plan = make_plan(Costs.of(manifest, measured), budget, measured.learner.gpu_free, free)
     if not plan.fits:
         raise Refusal("\n".join([*plan.problems, *plan.advice]))
     return plan
@@ -54,8 +55,14 @@ def show_plan(
     wants_gpu = bool(gpu_budget) or settings.learner.device.startswith("cuda")
     costs = Costs.of(manifest, measured, on_gpu=wants_gpu)
     # A cluster is not this machine, so only a stated budget bounds its values.
-    budget = settings.run.memory or (2**50 if for_helm else own_memory_limit())
-    plan = make_plan(costs, budget, gpu_budget or measured.learner.gpu_free)
+    free = own_memory_limit()
+    budget = settings.run.memory or (2**50 if for_helm else free)
+    is_here = budget <= free and not for_helm
+    plan = make_plan(
+        costs, budget, gpu_budget or measured.learner.gpu_free, free if is_here else None
+    )
+    if plan.fits and plan.total_bytes > free and not for_helm:
+        plan.advice.append(f"That is for another machine: this one has {format_size(free)} free.")
 
     if as_json:
         click.echo(plan.model_dump_json(indent=2, exclude={"budgets"}))

@@ -44,6 +44,10 @@ def train_locally(
     with only_our_output():
         resolved = resolve_in_folder(RunFolder(run_dir), choices) if run_dir else resolve(choices)
     manifest = resolved.manifest
+    if run_dir and run_dir.is_dir():
+        # Before the probes take memory from a run that is at work there.
+        with RunFolder(run_dir).locked("trainer", patience_seconds=1):
+            pass
     measured = measure_once(manifest, RunFolder(run_dir)) if run_dir else measure(manifest)
     plan = plan_for_training(manifest, measured)
     resolved = replace(resolved, manifest=manifest.with_budgets(plan.budgets))

@@ -62,12 +62,18 @@ def resolve(choices: Mapping[str, Any]) -> Resolved:
     return Resolved(manifest, password)
 
 
-def with_canonical_names(choices: Mapping[str, Any]) -> Tree:
-    """One spelling for each agent and game. `agent: r2d2` is short for `agent: {name: r2d2}`."""
+def in_long_form(choices: Mapping[str, Any]) -> Tree:
+    """`agent: r2d2` is short for `agent: {name: r2d2}`, and an empty section for none."""
     tree = merge({key: value for key, value in choices.items() if value is not None})
     for section in ("agent", "env"):
         if isinstance(tree.get(section), str):
             tree[section] = {"name": tree[section]}
+    return tree
+
+
+def with_canonical_names(choices: Mapping[str, Any]) -> Tree:
+    """One spelling for each agent and game."""
+    tree = in_long_form(choices)
     if isinstance(name := _given_name(tree, "agent"), str) and ":" not in name:
         tree["agent"]["name"] = name.lower()
     if isinstance(name := _given_name(tree, "env"), str):

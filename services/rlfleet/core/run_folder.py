@@ -1,5 +1,6 @@
 """Where a run keeps its files."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +18,20 @@ from rlfleet.core.settings import Settings
 from rlfleet.core.status import STATUS_FORMAT, RunStatus
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e5` and `089` too, which rlfleet would read back as numbers."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$|[-+]?[\d_.]+$"),
+    list("-+0123456789."),
+)
+
+
 def settings_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    values = settings.model_dump(mode="json")
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 @dataclass(frozen=True)

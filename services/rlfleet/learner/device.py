@@ -1,13 +1,10 @@
 """Choosing the learner's device, and explaining what happens to its memory."""
 
-import os
-from contextlib import suppress
-
-import pynvml
 import torch
 
 from rlfleet.core.errors import Refusal
 from rlfleet.core.units import format_size
+from rlfleet.runtime.gpus import describe_gpu, free_gpu_bytes
 from rlfleet.runtime.limits import available_memory
 
 # Low memory also surfaces as these plain RuntimeErrors.
@@ -52,29 +49,12 @@ def describe_free_memory(device: torch.device) -> str:
     """A sentence on how much is free, and who holds the rest."""
     if device.type != "cuda":
         return f"The host has {format_size(available_memory())} free."
-    with suppress(pynvml.NVMLError):
-        handle = _nvml_handle(device.index)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        holders = [
-            f"process {process.pid}{' (this learner)' if process.pid == os.getpid() else ''} "
-            f"holds {format_size(process.usedGpuMemory or 0)}"
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        ]
-        listed = f": {', '.join(holders)}" if holders else ""
-        return (
-            f"{device} has {format_size(memory.free)} free of {format_size(memory.total)}{listed}."
-        )
-    return f"NVML cannot say who holds {device}; try nvidia-smi."
+    return describe_gpu(gpu_uuid(device.index), str(device))
 
 
-def _nvml_handle(index: int) -> object:
-    """By UUID, because NVML's order need not be CUDA's."""
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+def gpu_uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
 def _free_bytes(index: int) -> int:
-    """Through NVML: asking CUDA would leave a context of some 400 MB on every GPU."""
-    with suppress(pynvml.NVMLError):
-        return int(pynvml.nvmlDeviceGetMemoryInfo(_nvml_handle(index)).free)
-    return 0
+    return free_gpu_bytes(gpu_uuid(index)) or 0

@@ -45,8 +45,13 @@ class Updater:
         self.micro_batch_rows = micro_batch_rows
         self.skipped = self.out_of_memory = 0
         self.objective, self._device, self._tick = objective, device, tick
+        # Some torch versions cache a weight cast during burn-in, and it then gets no gradient.
         self._autocast = partial(
-            torch.autocast, device.type, torch.bfloat16, enabled=precision == torch.bfloat16
+            torch.autocast,
+            device.type,
+            torch.bfloat16,
+            enabled=precision == torch.bfloat16,
+            cache_enabled=False,
         )
         self._skips_in_a_row = 0
         self._parameters = [

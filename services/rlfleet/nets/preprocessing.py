@@ -49,8 +49,8 @@ class ImageInput(nn.Module):
             return torch.view_as_real(packed).flatten(-2)
         return torch.cat(ages, dim=-1)
 
-    def calibrate(self, frames: Tensor, valid: Tensor, total: Sum) -> None:
-        """Fold [T, B, H, W, C] frames into the mean image and the spread around it."""
+    def calibrated(self, frames: Tensor, valid: Tensor, total: Sum) -> dict[str, Tensor]:
+        """The state with [T, B, H, W, C] frames folded into the mean and the spread around it."""
         first, second = torch.zeros_like(self.mean), torch.zeros_like(self.variance)
         for row, is_real in zip(frames, valid, strict=True):
             offsets = self._as_float(row[is_real]).sub_(self.mean)
@@ -60,11 +60,7 @@ class ImageInput(nn.Module):
         shift = total(first) / count
         variance = (self.variance * self.count + total(second)) / count - shift.square().mean()
         scale = variance.clamp(min=(_SMALLEST_SPREAD * self.full_scale) ** 2).rsqrt()
-        # Nothing below allocates, so running out of memory cannot leave this half done.
-        self.mean += shift
-        self.variance.copy_(variance)
-        self.count.copy_(count)
-        self.scale.copy_(scale)
+        return {"mean": self.mean + shift, "variance": variance, "count": count, "scale": scale}
 
     def _as_float(self, frames: Tensor) -> Tensor:
         if self.shrink == 1:
@@ -114,9 +110,15 @@ class Preprocessor(nn.Module):
         return [*inputs, torch.cat(vectors, dim=-1)] if vectors else inputs
 
     def calibrate(self, observations: Mapping[str, Tensor], valid: Tensor, total: Sum) -> None:
-        if self.centres_images:
-            for name, image in zip(self.image_names, self.image_inputs, strict=True):
-                image.calibrate(observations[name], valid, total)
+        if not self.centres_images:
+            return
+        states = {
+            image: image.calibrated(observations[name], valid, total)
+            for name, image in zip(self.image_names, self.image_inputs, strict=True)
+        }
+        # This allocates nothing, so running out of memory cannot leave it half done.
+        for image, state in states.items():
+            image.load_state_dict(state)
 
 
 def _as_vector(values: Tensor, spec: ObservationSpec) -> Tensor:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from rlfleet.core.units import format_count, format_size, size_setting
-from rlfleet.planning.costs import total
-from rlfleet.planning.sharing import GROWTH_SHARE, USABLE_SHARE, Sharing, largest
+from rlfleet.planning.costs import USABLE_SHARE
+from rlfleet.planning.sharing import GROWTH_SHARE, Sharing, largest
 
 
 def problems(sharing: Sharing) -> list[str]:
@@ -21,11 +21,7 @@ def problems(sharing: Sharing) -> list[str]:
             f"{format_size(worst.count * worst.parts[part])} is {part}."
         )
     if not sharing.fits_gpu(1):
-        found.append(
-            f"Even one item at a time needs {format_size(total(costs.gpu(1)) / USABLE_SHARE)} "
-            f"on the GPU, which has {format_size(sharing.gpu_budget or 0)} free. "
-            f"{costs.measured.learner.gpu_holders}".strip()
-        )
+        found.append(costs.gpu_shortage(sharing.gpu_budget))
     max_bytes = costs.manifest.settings.replay.max_bytes
     if max_bytes is not None and max_bytes < sharing.fewest_bytes:
         found.append(
@@ -41,7 +37,7 @@ def remarks(sharing: Sharing, rows: int, steps: int) -> list[str]:
     if steps < sharing.wanted_steps:
         max_bytes = costs.manifest.settings.replay.max_bytes
         need = round(sharing.wanted_steps * costs.step_bytes)
-        fix = "--memory " + _budget_for(sharing, sharing.wanted_steps)
+        fix = _more_memory(sharing, _budget_for(sharing, sharing.wanted_steps))
         if max_bytes is not None and max_bytes < need:
             fix = f"--set replay.max_bytes={size_setting(need)}"
         said.append(
@@ -56,10 +52,21 @@ def remarks(sharing: Sharing, rows: int, steps: int) -> list[str]:
     return said
 
 
-def _budget_for(sharing: Sharing, steps: int) -> str:
+def _budget_for(sharing: Sharing, steps: int) -> int:
     """A budget under which `share` gives replay that many steps."""
     spare = sharing.total(sharing.costs.max_rows, steps) - sharing.floor
-    return size_setting(int((sharing.floor + spare / (1 - GROWTH_SHARE)) / USABLE_SHARE * 1.02))
+    return int((sharing.floor + spare / (1 - GROWTH_SHARE)) / USABLE_SHARE * 1.02)
+
+
+def _more_memory(sharing: Sharing, budget: int) -> str:
+    """No flag helps where the machine itself is too small."""
+    free = sharing.machine_bytes
+    if free is None or budget <= free:
+        return f"--memory {size_setting(budget)}"
+    return (
+        f"a machine or container with {size_setting(budget)} free "
+        f"(this one has {format_size(free)})"
+    )
 
 
 def remedies(sharing: Sharing) -> list[str]:
@@ -80,9 +87,9 @@ def remedies(sharing: Sharing) -> list[str]:
     options = []
     if shrunk := _shrink(sharing):
         options.append(f"Use: {' '.join([*always, *shrunk])}")
-    memory = size_setting(int(sharing.floor / USABLE_SHARE * 1.05))
+    memory = _more_memory(sharing, int(sharing.floor / USABLE_SHARE * 1.05))
     lead = "Or, with more memory" if options else "No smaller fleet fits. With more memory"
-    return [*options, f"{lead}: {' '.join([*always, f'--memory {memory}'])}"]
+    return [*options, f"{lead}: {' '.join([*always, memory])}"]
 
 
 def _shrink(sharing: Sharing) -> list[str] | None:

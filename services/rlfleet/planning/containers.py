@@ -2,9 +2,8 @@
 
 from rlfleet.core.errors import Refusal
 from rlfleet.core.manifest import Budgets
-from rlfleet.core.units import format_size
-from rlfleet.planning.costs import Costs, total
-from rlfleet.planning.sharing import USABLE_SHARE, largest
+from rlfleet.planning.costs import USABLE_SHARE, Costs, total
+from rlfleet.planning.sharing import largest
 from rlfleet.runtime.needs import own_memory_limit, require_memory
 
 
@@ -18,15 +17,13 @@ def plan_from_learner(costs: Costs) -> Budgets:
         "learner", total(costs.learner(1)), "Or lower agent.batch_size, or shorten the sequences."
     )
 
-    def fits(rows: int) -> bool:
-        fits_gpu = total(costs.gpu(rows)) <= (learner.gpu_free or 0) * USABLE_SHARE
-        return fits_gpu and total(costs.learner(rows)) <= limit * USABLE_SHARE
+    if not costs.fits_gpu(1, learner.gpu_free):
+        raise Refusal(f"{costs.gpu_shortage(learner.gpu_free)} Free it, or use learner.device cpu.")
 
-    if costs.on_gpu and total(costs.gpu(1)) > (learner.gpu_free or 0):
-        raise Refusal(
-            f"Even one item at a time needs {format_size(total(costs.gpu(1)))} on the GPU. "
-            f"{learner.gpu_holders} Free it, or set learner.device to cpu."
-        )
+    def fits(rows: int) -> bool:
+        fits_host = total(costs.learner(rows)) <= limit * USABLE_SHARE
+        return fits_host and costs.fits_gpu(rows, learner.gpu_free)
+
     actor = costs.manifest.settings.actor
     return Budgets(
         micro_batch_rows=max(1, largest(costs.max_rows, fits)),

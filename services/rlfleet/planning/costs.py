@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from rlfleet.core.manifest import Manifest
-from rlfleet.core.units import MIB
-from rlfleet.planning.measurements import Line, Measurements
+from rlfleet.core.units import MIB, format_size
+from rlfleet.planning.measurements import CUDA_CONTEXT_BYTES, Line, Measurements
 from rlfleet.wire.limits import WINDOW_BYTES, batches_per_call
 
 Parts = dict[str, int]
 
+# Of a budget. The rest covers the plan's own error.
+USABLE_SHARE = 0.95
 # Threads, channels and library pages that only real traffic brings in.
 _TRAFFIC_BYTES = 8 * MIB
 _REDIS_CLIENT_BYTES = 6 * MIB
@@ -19,9 +21,7 @@ _MESSAGE_COPIES = 3
 _REDIS_STORED_SHARE = 0.65 * 0.95
 _REDIS_BYTES = 32 * MIB
 
-# For a GPU that is not here to measure: CUDA's context and cuDNN's workspace on the device, the
-# allocator's rounding, and CUDA's libraries on the host.
-_CUDA_CONTEXT_BYTES = 700 * MIB
+# For a GPU that is not here to measure: its allocator's rounding, and CUDA's libraries on the host.
 _CUDA_SLACK = 1.25
 _CUDA_HOST_BYTES = 1500 * MIB
 
@@ -124,7 +124,7 @@ class Costs:
             return {}
         learner = self.measured.learner
         line = learner.gpu_by_rows or Line(
-            fixed=_CUDA_CONTEXT_BYTES + learner.state + learner.weights,
+            fixed=CUDA_CONTEXT_BYTES + learner.state + learner.weights,
             each=round(learner.by_rows.each * _CUDA_SLACK),
         )
         return {
@@ -132,6 +132,16 @@ class Costs:
             "batch": self._batch_bytes,
             f"an update, {rows} items at a time": line.each * rows,
         }
+
+    def fits_gpu(self, rows: int, free_bytes: int | None) -> bool:
+        return free_bytes is None or total(self.gpu(rows)) <= free_bytes * USABLE_SHARE
+
+    def gpu_shortage(self, free_bytes: int | None) -> str:
+        need, free = total(self.gpu(1)) / USABLE_SHARE, free_bytes or 0
+        return (
+            f"Even one item at a time needs {format_size(need)} on the GPU, which has "
+            f"{format_size(free)} free. {self.measured.learner.gpu_holders}"
+        ).strip()
 
     @property
     def _batch_bytes(self) -> int:

@@ -1,6 +1,10 @@
 """What the probes find. Every figure is in bytes of resident memory, unless it says otherwise."""
 
 from rlfleet.core.spaces import Spec
+from rlfleet.core.units import MIB
+
+# CUDA's context and its libraries' workspaces, which torch's own figures leave out.
+CUDA_CONTEXT_BYTES = 700 * MIB
 
 
 class Line(Spec):
@@ -13,10 +17,14 @@ class Line(Spec):
         return self.fixed + self.each * count
 
     @classmethod
-    def through(cls, points: dict[int, int], *, least_each: int = 0) -> "Line":
-        """Through the largest count, at the slope from the smallest."""
+    def through(cls, points: dict[int, int], *, at_zero: int, least_each: int = 0) -> "Line":
+        """Through the largest count, at the slope from the smallest.
+
+        With one point, all its growth over `at_zero` is taken to repeat, which errs high.
+        """
+        points = points if len(points) > 1 else {0: at_zero} | points
         few, many = min(points), max(points)
-        each = max(least_each, (points[many] - points[few]) // max(1, many - few))
+        each = max(least_each, (points[many] - points[few]) // (many - few))
         return cls(fixed=points[many] - each * many, each=each)
 
 
@@ -41,6 +49,8 @@ class LearnerCosts(Spec):
     """The same on the GPU, its context included. None where there is no GPU."""
     gpu_free: int | None = None
     gpu_holders: str = ""
+    gpu_uuids: tuple[str, ...] = ()
+    """The GPUs that learner.device may choose among."""
     device_refusal: str | None = None
     """Why learner.device cannot be used on this machine."""
 
@@ -48,3 +58,5 @@ class LearnerCosts(Spec):
 class Measurements(Spec):
     actor: ActorCosts
     learner: LearnerCosts
+    is_rough: bool = False
+    """A probe was cut short."""

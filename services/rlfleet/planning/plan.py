@@ -31,8 +31,10 @@ class Plan(BaseModel):
         return next(service for service in self.services if service.role == role)
 
 
-def make_plan(costs: Costs, budget: int, gpu_budget: int | None = None) -> Plan:
-    sharing = Sharing(costs, budget, gpu_budget)
+def make_plan(
+    costs: Costs, budget: int, gpu_budget: int | None = None, machine_bytes: int | None = None
+) -> Plan:
+    sharing = Sharing(costs, budget, gpu_budget, machine_bytes)
     problems = advice.problems(sharing)
     rows, steps, budgets = (1, costs.fewest_steps, Budgets()) if problems else sharing.share()
     return Plan(

@@ -23,6 +23,7 @@ from rlfleet.core.manifest import Manifest
 from rlfleet.core.run_folder import RunFolder
 from rlfleet.core.units import MIB, format_size
 from rlfleet.planning.measurements import Measurements
+from rlfleet.runtime.gpus import describe_gpu, free_gpu_bytes
 from rlfleet.runtime.limits import available_memory
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ def measure(manifest: Manifest, tick: Callable[[], None] = lambda: None) -> Meas
         probes = [_Probe(role, manifest, Path(scratch)) for role in ("actor", "learner")]
         for probe in probes:
             stack.callback(probe.end)
-        groups = [probes] if available_memory() > _SIDE_BY_SIDE_BYTES else [[p] for p in probes]
+        room = min(available_memory(), manifest.settings.run.memory or 2**62)
+        groups = [probes] if room >= _SIDE_BY_SIDE_BYTES else [[probe] for probe in probes]
         say_at = time.monotonic() + _LONG_SECONDS
         for group in groups:
             for probe in group:
@@ -53,7 +55,9 @@ def measure(manifest: Manifest, tick: Callable[[], None] = lambda: None) -> Meas
                     say_at += _REMINDER_SECONDS
                     log.warning("Waiting for trials of the actor and the learner, to plan memory.")
                 time.sleep(_POLL_SECONDS)
-        return Measurements.model_validate({probe.role: probe.result() for probe in probes})
+        results = {probe.role: probe.result() for probe in probes}
+        is_rough = not all(probe.is_complete for probe in probes)
+        return Measurements.model_validate(results | {"is_rough": is_rough})
 
 
 def measure_once(
@@ -63,11 +67,23 @@ def measure_once(
     with suppress(OSError, ValueError, KeyError):
         saved = json.loads(folder.measurements.read_bytes())
         if saved["key"] == _key(manifest):
-            return Measurements.model_validate(saved["measurements"])
+            return _with_todays_gpu(Measurements.model_validate(saved["measurements"]))
     return measure(manifest, tick)
 
 
+def _with_todays_gpu(measured: Measurements) -> Measurements:
+    """Raises ValueError if the driver cannot say what is free now."""
+    if not measured.learner.gpu_uuids:
+        return measured
+    known = [(free_gpu_bytes(uuid), uuid) for uuid in measured.learner.gpu_uuids]
+    free, uuid = max((free, uuid) for free, uuid in known if free is not None)
+    now = {"gpu_free": free, "gpu_holders": describe_gpu(uuid, "The GPU")}
+    return measured.model_copy(update={"learner": measured.learner.model_copy(update=now)})
+
+
 def keep(measurements: Measurements, manifest: Manifest, folder: RunFolder) -> None:
+    if measurements.is_rough:
+        return
     saved = {"key": _key(manifest), "measurements": measurements.model_dump()}
     with suppress(OSError):
         write_atomically(folder.measurements, json.dumps(saved))
@@ -102,7 +118,7 @@ class _Probe:
     def start(self) -> None:
         self._request.write_text(self._manifest.as_json, encoding="utf-8")
         self._results.touch()
-        self._size, self._heard_at = 0, time.monotonic()
+        self._size, self._heard_at, self._last_stage_seconds = 0, time.monotonic(), 0.0
         command = [sys.executable, "-P", "-m", "rlfleet.probes", self.role]
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
@@ -119,9 +135,12 @@ class _Probe:
         if self._process.poll() is not None:
             return False
         if (size := self._results.stat().st_size) != self._size:
+            self._last_stage_seconds = time.monotonic() - self._heard_at
             self._size, self._heard_at = size, time.monotonic()
         settings = self._manifest.settings
-        patience = (settings.env if self.role == "actor" else settings.learner).timeout_seconds + 5
+        timeout = (settings.env if self.role == "actor" else settings.learner).timeout_seconds
+        # Each stage is up to four times the size of the last.
+        patience = 5 + timeout + 4 * self._last_stage_seconds
         if time.monotonic() - self._heard_at > (patience if size else _FIRST_RESULT_SECONDS):
             self._cut_short = "it hung"
         elif available_memory() < _LAST_FREE_BYTES:
@@ -132,13 +151,17 @@ class _Probe:
             self.end()
         return not self._cut_short
 
+    @property
+    def is_complete(self) -> bool:
+        return self._process is not None and self._process.returncode == 0
+
     def result(self) -> Any:
         assert self._process is not None
         lines = self._results.read_text(encoding="utf-8").split("\n")[:-1]
         last = json.loads(lines[-1]) if lines else None
         if last is not None and "refusal" in last:
             raise Refusal(last["refusal"])
-        if self._process.returncode == 0:
+        if self.is_complete:
             return last
         trial = f"A trial of the {self.role} on {self._manifest.settings.env.name}"
         if last is None:

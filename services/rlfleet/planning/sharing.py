@@ -10,10 +10,8 @@ from pydantic import BaseModel
 from rlfleet.core.manifest import Budgets
 from rlfleet.core.status import Role
 from rlfleet.core.units import KIB, MIB
-from rlfleet.planning.costs import Costs, Parts, total
+from rlfleet.planning.costs import USABLE_SHARE, Costs, Parts, total
 
-# Of a budget. The rest covers the plan's own error.
-USABLE_SHARE = 0.95
 # Of what the smallest possible run leaves, kept for environments to grow into.
 GROWTH_SHARE = 0.15
 # The launcher has loaded the environment too, but not torch.
@@ -45,6 +43,8 @@ class Sharing:
     costs: Costs
     budget: int
     gpu_budget: int | None
+    machine_bytes: int | None = None
+    """What this machine or container has free, where that bounds the budget."""
 
     @property
     def usable(self) -> int:
@@ -98,7 +98,7 @@ class Sharing:
         return url is not None and urlsplit(url).hostname in (None, "localhost", "127.0.0.1", "::1")
 
     def fits_gpu(self, rows: int) -> bool:
-        return total(self.costs.gpu(rows)) <= (self.gpu_budget or _UNLIMITED) * USABLE_SHARE
+        return self.costs.fits_gpu(rows, self.gpu_budget)
 
     @property
     def fewest_bytes(self) -> int:

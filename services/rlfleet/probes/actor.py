@@ -16,7 +16,9 @@ from rlfleet.envs.factory import make_envs
 from rlfleet.planning.measurements import ActorCosts, Line
 from rlfleet.probes.growth import growing_sizes, peak_bytes
 from rlfleet.replay.footprint import block_index_bytes, block_store_bytes
+from rlfleet.runtime.limits import process_usage
 
+_SETTLING_STEPS = 3
 _SAMPLE_SECONDS = 1.0
 _SAMPLE_PATIENCE_SECONDS = 8.0
 _SAMPLE_STEPS = 240
@@ -30,6 +32,7 @@ def measure(manifest: Manifest, shell: int) -> Iterator[ActorCosts]:
     network = agent.network().eval().requires_grad_(False)
     chunk_bytes = table.chunk_dtype.itemsize
     peaks: dict[int, int] = {}
+    at_rest = peak_bytes()
 
     def costs(blocks: list[SealedBlock]) -> ActorCosts:
         """Without a sample, nothing is taken to compress."""
@@ -39,22 +42,26 @@ def measure(manifest: Manifest, shell: int) -> Iterator[ActorCosts]:
         items = sum(len(block.items.stream) for block in blocks) or steps // table.window.stride
         sizes, share = [len(chunk) for chunk in chunks], len(chunks) / envs
         return ActorCosts(
-            by_envs=Line.through(peaks, least_each=chunk_bytes),
+            by_envs=Line.through(peaks, at_zero=at_rest, least_each=chunk_bytes),
             step_bytes=block_store_bytes(sizes, items, blocks=share, on_redis=on_redis) / steps,
             index_bytes=block_index_bytes(items, blocks=share) / steps,
         )
 
+    target, budget = manifest.settings.actor.envs, manifest.settings.run.memory
     with torch.inference_mode():
         acting = None
-        for count in growing_sizes(manifest.settings.actor.envs, slow_seconds=0.6):
+        for count in growing_sizes(target, slow_seconds=0.6, budget=budget):
             if acting is not None:
                 acting.close()
             acting = _act(manifest, agent, network, count)
-            next(acting)
-            peaks[count] = peak_bytes()
+            # The heap takes a few steps to settle. The open chunks fill later, so add them.
+            for _ in range(_SETTLING_STEPS):
+                next(acting)
+            unwritten = max(0, 1 - _SETTLING_STEPS / table.chunk_length)
+            peaks[count] = peak_bytes() + round(count * chunk_bytes * unwritten)
             yield costs([])
         assert acting is not None
-        yield costs(_sample(acting))
+        yield costs(_sample(acting, growth_bytes=count * chunk_bytes + _SAMPLE_GROWTH_BYTES))
         acting.close()
 
 
@@ -74,15 +81,15 @@ def _act(
             yield block
 
 
-def _sample(acting: Iterator[SealedBlock | None]) -> list[SealedBlock]:
+def _sample(acting: Iterator[SealedBlock | None], *, growth_bytes: int) -> list[SealedBlock]:
     blocks: list[SealedBlock] = []
-    started, at_start = time.monotonic(), peak_bytes()
+    started, at_start = time.monotonic(), process_usage().memory_bytes
     for steps, block in enumerate(acting):
         if block is not None:
             blocks.append(block)
         seconds = time.monotonic() - started
         has_enough = len(blocks) >= 4 and (steps >= _SAMPLE_STEPS or seconds > _SAMPLE_SECONDS)
-        has_grown = peak_bytes() - at_start > _SAMPLE_GROWTH_BYTES
+        has_grown = process_usage().memory_bytes - at_start > growth_bytes
         if has_enough or has_grown or seconds > _SAMPLE_PATIENCE_SECONDS:
             break
     # Games open on a still screen, which says little about the rest.

@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from rlfleet.agents.batch import Batch
-from rlfleet.core.errors import Refusal
+from rlfleet.core.errors import Refusal, RunFailure
 from rlfleet.core.manifest import Manifest
 from rlfleet.core.table import TableSpec
+from rlfleet.core.units import format_size
 from rlfleet.learner.building import build_updater
-from rlfleet.learner.device import choose_device, describe_free_memory
+from rlfleet.learner.device import choose_device, describe_free_memory, gpu_uuid, is_out_of_memory
 from rlfleet.learner.state import lasting_tensors
-from rlfleet.planning.measurements import LearnerCosts, Line
+from rlfleet.planning.measurements import CUDA_CONTEXT_BYTES, LearnerCosts, Line
 from rlfleet.probes.growth import growing_sizes, peak_bytes
+from rlfleet.runtime.gpus import free_gpu_bytes
 
 
 def measure(manifest: Manifest, shell: int) -> Iterator[LearnerCosts]:
@@ -24,18 +26,21 @@ def measure(manifest: Manifest, shell: int) -> Iterator[LearnerCosts]:
         device, refusal = choose_device(learner.device), None
     except Refusal as error:
         device, refusal = torch.device("cpu"), str(error)
-    gpu = _GpuMeter(device) if device.type == "cuda" else None
+    gpu = _GpuMeter(device, learner.device) if device.type == "cuda" else None
     updater = build_updater(manifest, device)
     objective = updater.objective
     at_rest = peak_bytes()
 
     peaks: dict[int, int] = {}
     most_rows = min(table.batch_size, learner.micro_batch_rows or table.batch_size)
-    for rows in growing_sizes(most_rows, slow_seconds=2.5):
+    for rows in growing_sizes(most_rows, slow_seconds=2.5, budget=manifest.settings.run.memory):
         batch = blank_batch(table, rows)
         # The second update finds the heap as later ones will.
-        for updates in range(2):
-            updater.update(batch, updates)
+        try:
+            for updates in range(2):
+                updater.update(batch, updates)
+        except RunFailure as failure:
+            raise Refusal(str(failure)) from None
         if updater.out_of_memory:
             return
         batch_bytes = table.batch_bytes * rows // table.batch_size
@@ -45,11 +50,12 @@ def measure(manifest: Manifest, shell: int) -> Iterator[LearnerCosts]:
             weights=sum(t.nbytes for t in objective.modules["network"].state_dict().values()),
             state=sum(t.nbytes for t in lasting_tensors(objective).values()),
             at_rest=at_rest,
-            by_rows=Line.through(peaks),
+            by_rows=Line.through(peaks, at_zero=at_rest),
             device_refusal=refusal,
             gpu_by_rows=gpu.line_with(rows, batch_bytes) if gpu else None,
             gpu_free=gpu.free if gpu else None,
             gpu_holders=gpu.holders if gpu else "",
+            gpu_uuids=gpu.uuids if gpu else (),
         )
 
 
@@ -72,17 +78,28 @@ def blank_batch(table: TableSpec, items: int) -> Batch:
 
 
 class _GpuMeter:
-    # What torch's own figures leave out. NVML would count other processes too.
-    _CONTEXT_BYTES = 600 * 2**20
-
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, setting: str) -> None:
         self._device = device
         self._peaks: dict[int, int] = {}
+        choices = [device.index] if ":" in setting else range(torch.cuda.device_count())
+        self.uuids = tuple(map(gpu_uuid, choices))
         self.holders = describe_free_memory(device)
-        self.free = torch.cuda.mem_get_info(device)[0] + self._CONTEXT_BYTES
+        before = free_gpu_bytes(gpu_uuid(device.index))
+        try:
+            # This makes the context, which a card that is nearly full has no room for.
+            after = torch.cuda.mem_get_info(device)[0]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise Refusal(
+                f"The learner needs {format_size(CUDA_CONTEXT_BYTES)} on the GPU just to start. "
+                f"{self.holders} Free it, or set learner.device to cpu."
+            ) from None
+        self.free = before or after + CUDA_CONTEXT_BYTES
 
     def line_with(self, rows: int, batch_bytes: int) -> Line:
         reserved = torch.cuda.max_memory_reserved(self._device)
-        self._peaks[rows] = reserved + self._CONTEXT_BYTES - batch_bytes
+        self._peaks[rows] = reserved + CUDA_CONTEXT_BYTES - batch_bytes
         torch.cuda.empty_cache()
-        return Line.through(self._peaks)
+        at_rest = torch.cuda.memory_allocated(self._device) + CUDA_CONTEXT_BYTES
+        return Line.through(self._peaks, at_zero=at_rest)

@@ -4,6 +4,7 @@ import json
 import logging
 import struct
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -79,15 +80,19 @@ class MemoryStore(Store):
 
     def _load_entries(self, file: BinaryIO) -> None:
         assert self._path is not None
-        size = self._path.stat().st_size
-        # The oldest come first, so those are what a smaller budget passes over.
+        size, held = self._path.stat().st_size, 0
+        oldest_first: deque[bytes] = deque()
         while head := file.read(_ENTRY_HEAD.size):
             key_length, value_length, checksum = _ENTRY_HEAD.unpack(head)
             key, value = file.read(key_length), file.read(min(value_length, size))
             if checksum != _checksum(key, value):
                 raise ValueError
-            if self._capacity is None or size - file.tell() < self._capacity:
-                self._entries[key] = value
+            self._entries[key] = value
+            oldest_first.append(key)
+            held += self.footprint(key, value)
+            while self._capacity is not None and held > self._capacity:
+                oldest = oldest_first.popleft()
+                held -= self.footprint(oldest, self._entries.pop(oldest))
 
 
 def _checksum(key: bytes, value: bytes) -> int:

@@ -59,18 +59,17 @@ class RedisStore(Store):
                     "maxmemory-policy to noeviction: replay evicts by itself.",
                     info["maxmemory_policy"],
                 )
-            others = 0
+            others = set()
             for key in self._client.scan_iter(b"rlfleet:*", count=5000):
                 if key.startswith(self._prefix):
                     yield key.removeprefix(self._prefix)
                 else:
-                    others += 1
+                    others.add(key.split(b":")[1].decode(errors="replace"))
         if others:
             log.warning(
-                "Redis holds %d keys of other runs. They are not used, but they take memory. "
-                "This run's keys start with %s.",
-                others,
-                self._prefix.decode(),
+                "Redis holds keys of other runs (%s). They are not used, but they take memory. To "
+                "drop one's: redis-cli --scan --pattern 'rlfleet:RUN:*' | xargs redis-cli del",
+                ", ".join(sorted(others)[:10]),
             )
 
     def footprint(self, key: bytes, value: bytes) -> int:

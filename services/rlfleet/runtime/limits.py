@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,8 @@ class ContainerMemory:
 
     working_set_bytes: int
     limit_bytes: int | None
+    active_cache_bytes: int = field(default=0, compare=False)
+    """Part of the working set, but the kernel drops it too before it kills."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def available_memory() -> int:
     """Bytes that can still be allocated before the container or the machine runs out."""
     # Each level counts for itself: siblings use up a parent's limit too.
     headroom = [
-        level.limit_bytes - level.working_set_bytes
+        level.limit_bytes - level.working_set_bytes + level.active_cache_bytes
         for level in _memory_levels()
         if level.limit_bytes is not None
     ]
@@ -99,7 +101,7 @@ def _cgroups(controller: str) -> list[Path]:
     else:
         return []
     # Without a cgroup namespace, a container is told the host's path to the group at its mount.
-    if ".." in own.parts or not os.path.isdir(mount / own):
+    if ".." in own.parts or not os.path.isdir(mount / own):  # noqa: PTH112 (never raises)
         return [mount]
     return [mount / level for level in (own, *own.parents)]
 
@@ -127,7 +129,10 @@ def _group_memory(group: Path) -> ContainerMemory | None:
         limit = min((n for n in found if n is not None and n < _V1_UNLIMITED), default=None)
     else:
         return None
-    return ContainerMemory(max(0, usage - cache), limit)
+    active = stat.get("total_active_file", stat.get("active_file", 0))
+    # Programs and libraries would only be read again at once.
+    mapped = stat.get("total_mapped_file", stat.get("file_mapped", 0))
+    return ContainerMemory(max(0, usage - cache), limit, max(0, active - mapped))
 
 
 def _read(path: Path) -> str:

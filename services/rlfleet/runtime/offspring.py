@@ -11,3 +11,13 @@ def end_offspring() -> None:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
+
+
+def offspring_bytes() -> int:
+    """Their own pages only: a forked child shares most of what is resident in it."""
+    total = 0
+    with suppress(psutil.Error):
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().uss
+    return total

@@ -76,10 +76,6 @@ class R2D2Objective(Objective):
         )
         return Loss(losses, priorities, {"q": q_taken[0].detach(), "td_error": priorities})
 
-    def q_values(self, part: Batch) -> Tensor:
-        """The online network's Q-values from the anchor on: [length + 1, items, actions]."""
-        return self._online_q(self._inputs(part), part.items["state"].float())
-
     def after_step(self, updates: int) -> None:
         if updates % self._settings.target_period == 0:
             self._target.load_state_dict(self._online.state_dict())
