@@ -14,7 +14,7 @@ pytestmark = pytest.mark.deploy
 
 IMAGE = os.environ.get("REDIS_IMAGE", "redis:8")
 MIB = 2**20
-LIMIT = int(os.environ.get("REDIS_LIMIT_MIB", "256")) * MIB
+LIMIT = int(os.environ.get("REDIS_LIMIT_MIB", "128")) * MIB
 # 100,000 steps of Pong a second.
 INSERT_BYTES_PER_SECOND = 20e6
 PASSWORD = 'it\'s "awkward" $to #quote'
