@@ -24,6 +24,7 @@ from rlfleet.learner.tally import Tally
 from rlfleet.runtime.member import Member
 from rlfleet.runtime.service import POLL_SECONDS
 from rlfleet.runtime.stopping import Stopping
+from rlfleet.runtime.waits import Wait
 
 log = logging.getLogger(__name__)
 
@@ -132,10 +133,14 @@ class Trainer:
             self._service.figures["mean_return"] = progress.mean_return
 
     def _save(self) -> None:
-        self._saved_at = time.monotonic()
-        tensors = state.capture(self._objective, self._device)
-        require_finite(tensors)
-        self._checkpoints.save(tensors, self.tally.record(), updates=self.tally.updates)
+        try:
+            with self._service.waits.during(Wait("disk", "a checkpoint to be saved")):
+                tensors = state.capture(self._objective, self._device)
+                require_finite(tensors)
+                self._checkpoints.save(tensors, self.tally.record(), updates=self.tally.updates)
+        finally:
+            # From the end, or a slow disk would leave no time for training between two saves.
+            self._saved_at = time.monotonic()
         self._note_saved()
 
     def _note_saved(self) -> None:

@@ -41,7 +41,9 @@ def run(service: Service) -> None:
 
     def serve(manifest: Manifest) -> None:
         index_bytes = int(available_memory() * _INDEX_SHARE)
-        exchange = Exchange(manifest, stores.for_run(manifest), totals, max_index_bytes=index_bytes)
+        with service.waits.during(Wait("disk", "the saved replay to be loaded")):
+            store = stores.for_run(manifest)
+        exchange = Exchange(manifest, store, totals, max_index_bytes=index_bytes)
         servicer.exchange = exchange
         try:
             _maintain_forever(exchange, member)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, get_args
 
 from prometheus_client import Metric
@@ -22,6 +23,7 @@ WaitName = Literal[
     "warm_up",
     "experience",
     "redis",
+    "disk",
     "run_folder",
     "run_ended",
 ]
@@ -58,6 +60,15 @@ class Waits(Collector):
             if old:
                 self._totals[old.name] += now - self._since
             self._since, self._log_at = now, now + _LONG_SECONDS
+
+    @contextmanager
+    def during(self, wait: Wait) -> Iterator[None]:
+        """Names one call that may block for long."""
+        self.set(wait)
+        try:
+            yield
+        finally:
+            self.set(None)
 
     def current(self) -> tuple[Wait | None, float]:
         """The wait and its age in seconds."""
