@@ -3,7 +3,6 @@
 import ctypes
 import multiprocessing
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -27,10 +26,6 @@ def hangs():
 
 def hangs_in_native_code():
     ctypes.PyDLL(None).sleep(3600)
-
-
-def calls_exit():
-    sys.exit(2)
 
 
 def vanishes():

@@ -54,6 +54,8 @@ def test_each_fault_is_named_and_outlived(train, tmp_path):
     order("actor-0", "segfaults")
     wait_for_line(f"actor-0 (environment {ENV}) died", "Segmentation fault")
     wait_until(lambda: simulator not in run.processes(), "the simulator to end")
+    order("actor-0", "vanishes")
+    wait_for_line(f"actor-0 (environment {ENV}) died", "exited with code 0")
     order("actor-0", "hangs")
     wait_for_line("actor-0", "Stuck for over 3 s in environment", ENV)
     wait_for_line(f"actor-1 (environment {ENV}) died", "native code", "in hangs_in_native_code")
@@ -65,7 +67,7 @@ def test_each_fault_is_named_and_outlived(train, tmp_path):
     paused = psutil.Process(run.service("actor-1").pid)
     wait_until(paused.children, "the simulator")
     paused.suspend()
-    wait_for_work("actor-0", restarts=2)
+    wait_for_work("actor-0", restarts=3)
     status = run.wait_for_updates(50)
     assert not status.of_role("learner")[0].figures["skipped_updates"]
     assert not any(service.restarts for service in status.services if service.role != "actor")

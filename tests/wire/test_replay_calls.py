@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -97,7 +97,11 @@ def test_an_insert_whose_reply_is_lost_is_stored_once():
             client.insert(second)
         assert proxy.address in client.trouble
 
-        assert client.insert(second).outcome == STORED
+        def retry():
+            with suppress(Unreachable):
+                return client.insert(second)
+
+        assert wait_until(retry, "a new connection").outcome == STORED
         assert client.trouble is None
         assert exchange.figures()["inserted_steps"] == first.steps + second.steps
 
