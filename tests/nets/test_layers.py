@@ -56,7 +56,7 @@ def test_calibration_over_batches_centres_the_real_frames():
     for part in (slice(0, 2), slice(2, 6)):
         layer.load_state_dict(layer.calibrated(rows[part], valid[part], lambda value: value))
     centred = layer(rows)[valid]
-    assert centred.mean(0).abs().max() < 1e-4
+    assert centred.mean(0).abs().max() <= 0.501 * layer.scale
     assert centred.square().mean().item() == pytest.approx(1, rel=1e-4)
 
 

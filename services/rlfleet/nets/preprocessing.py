@@ -14,6 +14,7 @@ Sum = Callable[[Tensor], Tensor]
 
 # Where images hardly vary, dividing by their spread would blow up the first thing that does.
 _SMALLEST_SPREAD = 0.01
+_PACKED_TYPES = {2: torch.int16, 4: torch.int32}
 
 
 class ImageInput(nn.Module):
@@ -37,17 +38,14 @@ class ImageInput(nn.Module):
         self.register_buffer("scale", torch.tensor(1 / self.full_scale))
 
     def forward(self, frames: Tensor) -> Tensor:
-        scaled = self._as_float(frames).sub_(self.mean).mul_(self.scale)
-        if self.stack == 1:
-            return scaled
-        steps = len(frames) - self.stack + 1
-        ages = [scaled[age : age + steps] for age in range(self.stack)]
-        if frames.shape[-1] == 1 and self.stack % 2 == 0:
-            # Interleaving is the slow part, and packing pairs as complex numbers is vectorised.
-            pairs = [torch.complex(*ages[age : age + 2]) for age in range(0, self.stack, 2)]
-            packed = pairs[0] if len(pairs) == 1 else torch.cat(pairs, dim=-1)
-            return torch.view_as_real(packed).flatten(-2)
-        return torch.cat(ages, dim=-1)
+        frames = frames if self.shrink == 1 else self._as_float(frames)
+        mean, dtype, device = self.mean, torch.float32, frames.device.type
+        if frames.dtype == torch.uint8:
+            # Whole grey levels are exact in bfloat16, so the largest tensor can skip float32.
+            mean = mean.round()
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+        stacks = _stack_channels(frames, self.stack).to(dtype)
+        return stacks.sub_(mean.to(dtype).repeat(1, 1, self.stack)).mul_(self.scale)
 
     def calibrated(self, frames: Tensor, valid: Tensor, total: Sum) -> dict[str, Tensor]:
         """The state with [T, B, H, W, C] frames folded into the mean and the spread around it."""
@@ -119,6 +117,19 @@ class Preprocessor(nn.Module):
         # This allocates nothing, so running out of memory cannot leave it half done.
         for image, state in states.items():
             image.load_state_dict(state)
+
+
+def _stack_channels(frames: Tensor, stack: int) -> Tensor:
+    """Each run of `stack` frames side by side in the last axis, oldest first."""
+    steps = len(frames) - stack + 1
+    if frames.dtype != torch.uint8 or frames.shape[-1] != 1 or stack not in _PACKED_TYPES:
+        return torch.cat([frames[age : age + steps] for age in range(stack)], dim=-1)
+    # Interleaving single bytes is slow. Adding them as the digits of a wider integer is not.
+    wide = frames.to(_PACKED_TYPES[stack])
+    packed = torch.add(wide[:steps], wide[1 : 1 + steps], alpha=256)
+    for age in range(2, stack):
+        packed.add_(wide[age : age + steps], alpha=256**age)
+    return packed.view(torch.uint8)
 
 
 def _as_vector(values: Tensor, spec: ObservationSpec) -> Tensor:

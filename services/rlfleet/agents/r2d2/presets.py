@@ -37,7 +37,7 @@ _FAST_AGENT: dict[str, Any] = {
     "adam_epsilon": 1e-6,
     "importance_exponent": 0.3,
     "evaluation_epsilon": 0.0,
-    "publish_period": 16,
+    "publish_period": 32,
 }
 
 _FAST_ATARI: dict[str, Any] = {
