@@ -7,6 +7,8 @@ from contextlib import closing
 
 import psutil
 
+from rlfleet.core.files import write_atomically
+from rlfleet.core.run_folder import RunFolder
 from tests.support.local_run import rlfleet, sets
 from tests.support.manifests import SMALL_RUN
 from tests.support.terminal import Terminal
@@ -40,7 +42,10 @@ def test_a_run_is_interrupted_on_a_terminal_and_resumed_in_a_pipe(train, tmp_pat
     assert stopped.state == "stopped"
     assert stopped.replay.steps > 0
 
-    neighbour = train(*CATCH, "--steps", 1000, run_dir=tmp_path / "neighbour")
+    # With these, it need not measure memory again, and so starts beside the resumed run.
+    next_door = RunFolder(tmp_path / "neighbour")
+    write_atomically(next_door.measurements, RunFolder(run.run_dir).measurements.read_bytes())
+    neighbour = train(*CATCH, "--steps", 1000, run_dir=next_door.path)
     resumed = train("--steps", stopped.env_steps + 1000)
     for each in (neighbour, resumed):
         assert each.finish() == 0, each.output
