@@ -41,7 +41,7 @@ def wait_for(what, condition, seconds=90):
                 return last
         except (CommandError, OSError) as error:
             last = error
-        time.sleep(0.5)
+        time.sleep(1)
     raise AssertionError(f"Waited {seconds} s in vain for: {what}. Last result: {last}")
 
 

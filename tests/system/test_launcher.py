@@ -46,7 +46,7 @@ def test_a_run_is_interrupted_on_a_terminal_and_resumed_in_a_pipe(train, tmp_pat
     next_door = RunFolder(tmp_path / "neighbour")
     write_atomically(next_door.measurements, RunFolder(run.run_dir).measurements.read_bytes())
     neighbour = train(*CATCH, "--steps", 1000, run_dir=next_door.path)
-    resumed = train("--steps", stopped.env_steps + 1000)
+    resumed = train("--steps", stopped.env_steps + 1000, environment={"OMP_DISPLAY_ENV": "verbose"})
     for each in (neighbour, resumed):
         assert each.finish() == 0, each.output
         assert not each.processes()
@@ -54,6 +54,7 @@ def test_a_run_is_interrupted_on_a_terminal_and_resumed_in_a_pipe(train, tmp_pat
         assert "restarted" not in each.output
         assert re.search(r"^Finished: .* steps/s \| .* updates", each.output, re.MULTILINE)
     assert f"from update {stopped.updates}." in resumed.log("learner")
+    assert "GOMP_SPINCOUNT = '0'" in resumed.log("learner")
     assert f"Replay is open, with {stopped.replay.steps} steps." in resumed.log("replay")
 
     finished = json.loads(rlfleet("status", resumed.run_dir, "--json").stdout)

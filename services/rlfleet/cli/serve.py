@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlfleet.runtime.stopping import StopRequest
+from rlfleet.runtime.threads import THREAD_DEFAULTS
 
 # By name, so that a service loads no other's libraries.
 _ENTRY_POINTS = {
@@ -21,9 +22,8 @@ def serve_role(role: Any, *, config: Path | None, idle_when_done: bool, stop_exi
     # Before the slow imports: as process 1 of a container, it would ignore SIGTERM until then.
     stop = StopRequest()
     stop.on_signals()
-    # Left alone, NumPy starts a thread for every core of the host, and no service uses them.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    for name, value in (THREAD_DEFAULTS | {"GRPC_VERBOSITY": "ERROR"}).items():
+        os.environ.setdefault(name, value)
 
     from rlfleet.runtime.logs import configure_logging
     from rlfleet.runtime.options import ServiceOptions

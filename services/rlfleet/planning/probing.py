@@ -25,6 +25,7 @@ from rlfleet.core.units import MIB, format_size
 from rlfleet.planning.measurements import Measurements
 from rlfleet.runtime.gpus import describe_gpu, free_gpu_bytes
 from rlfleet.runtime.limits import available_memory
+from rlfleet.runtime.threads import THREAD_DEFAULTS
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class _Probe:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                env={**THREAD_DEFAULTS, **os.environ},
             )
 
     def is_working(self) -> bool:
