@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from rlfleet.agents.registry import BUILT_IN
 from rlfleet.config.resolve import resolve
-from rlfleet.core.manifest import flatten
 from rlfleet.core.settings import Settings
+from rlfleet.core.trees import flatten
 from rlfleet.envs.atari_protocol import AtariProtocol
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"

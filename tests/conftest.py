@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from rlfleet.agents.registry import BUILT_IN
 from scripts.get_redis import MISSING, find_redis_server
 from tests.support.local_run import LocalRun
 from tests.support.redis_server import RedisServer
@@ -10,6 +11,19 @@ from tests.support.redis_server import RedisServer
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--agent",
+        action="append",
+        help="run the tests that every agent must pass on this one, such as module:attribute",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "any_agent" in metafunc.fixturenames:
+        metafunc.parametrize("any_agent", metafunc.config.getoption("--agent") or list(BUILT_IN))
 
 
 def pytest_runtest_setup(item):

@@ -66,6 +66,30 @@ def build() -> Dashboard:
             signed=True,
         ),
     ]
+    exploration = [
+        graph(
+            "Epsilon",
+            "The ends of the exploration ladder, over all actors.",
+            "short",
+            {
+                "highest": 'max(rlfleet_policy_statistic{name="epsilon_max"})',
+                "lowest": 'min(rlfleet_policy_statistic{name="epsilon_min"})',
+            },
+        ),
+        graph(
+            "Intrinsic reward",
+            "NGU and Agent57: the mean for a step, before an arm's weight on it.",
+            "short",
+            {"actors": 'avg(rlfleet_policy_statistic{name="intrinsic_reward"})'},
+        ),
+        graph(
+            "Arms",
+            "NGU and Agent57: each arm's share of recent episodes. Arm 0 has no curiosity. "
+            "Agent57's bandits favour the arms that score best.",
+            "percentunit",
+            {"arm {{index}}": 'avg by (index) (rlfleet_policy_statistic{name="arm_share"})'},
+        ),
+    ]
     speed = [
         graph("Steps a second", "Steps that replay accepted.", "short", {"steps": STEP_RATE}),
         graph(
@@ -101,5 +125,11 @@ def build() -> Dashboard:
             },
         ),
     ]
-    rows: Rows = {"Run": summary, "Learning": learning, "Speed": speed, "Health": health}
+    rows: Rows = {
+        "Run": summary,
+        "Learning": learning,
+        "Exploration": exploration,
+        "Speed": speed,
+        "Health": health,
+    }
     return board("Training", __doc__, rows)

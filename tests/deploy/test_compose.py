@@ -4,6 +4,7 @@ import json
 import re
 import urllib.parse
 import urllib.request
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.deploy.tools import CHART, run, unique_name, wait_for
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 
 TRAINING = ("parameter-server", "replay", "learner", "actor")
+CURIOSITY_PANELS = ("training: Intrinsic reward", "training: Arms")
 # Few environments, because ALE takes a third of a CPU second to start each.
 PONG = {"replay": {"min_steps": "4k"}, "actor": {"envs": 4, "evaluation_episodes": 1}}
 
@@ -20,6 +22,7 @@ PONG = {"replay": {"min_steps": "4k"}, "actor": {"envs": 4, "evaluation_episodes
 class Compose(Fleet):
     def __init__(self, folder):
         self.config = folder / "run.yaml"
+        self._addresses = {}
         self.env = {
             "COMPOSE_PROJECT_NAME": unique_name(),
             "COMPOSE_FILE": "compose.yaml:tests/deploy/compose.test.yaml",
@@ -40,9 +43,16 @@ class Compose(Fleet):
         self("up", "--detach", "--scale", f"actor={count}", "actor")
 
     def get(self, service, port, path):
-        address = self("port", service, port).stdout.strip()
-        with urllib.request.urlopen(f"http://{address}{path}", timeout=10) as reply:
-            return json.load(reply)
+        def ask():
+            url = f"http://{self._addresses[service]}{path}"
+            with urllib.request.urlopen(url, timeout=10) as reply:
+                return json.load(reply)
+
+        # Asking Compose every time would cost more CPU than the services can spare on two cores.
+        with suppress(KeyError, OSError):
+            return ask()
+        self._addresses[service] = self("port", service, port).stdout.strip()
+        return ask()
 
     def status(self):
         return self.get("parameter-server", 8080, "/status")
@@ -94,13 +104,29 @@ def test_the_gpu_file_changes_only_the_learner():
     assert device["capabilities"] == ["gpu"]
 
 
-def panel_queries():
+def panel_queries(run_name):
     for path in sorted((CHART / "files/dashboards").iterdir()):
         for panel in json.loads(path.read_text())["panels"]:
             for target in panel.get("targets", []):
-                query = target["expr"].replace("$run", "r2d2-pong")
+                query = target["expr"].replace("$run", run_name)
                 title = f"{path.stem}: {panel['title']}: {target['legendFormat']}"
                 yield title, query.replace("$__rate_interval", "40s")
+
+
+def wait_for_data(compose, queries):
+    empty = dict(queries)
+    assert empty
+
+    def all_have_had_data():
+        for title, query in list(empty.items()):
+            if any(row["value"][1] != "NaN" for row in compose.query(query)):
+                del empty[title]
+        return not empty
+
+    try:
+        wait_for(f"all {len(empty)} queries have data", all_have_had_data)
+    finally:
+        print("Without data:", empty)
 
 
 class TestPong:
@@ -125,18 +151,10 @@ class TestPong:
     def test_every_panel_has_data(self, compose):
         assert not compose.query('{__name__=~"rlfleet_gpu_.+"}')
         compose("up", "--detach", "evaluator", "fake-gpu")
-        empty = dict(panel_queries())
-
-        def all_have_had_data():
-            for title, query in list(empty.items()):
-                if any(row["value"][1] != "NaN" for row in compose.query(query)):
-                    del empty[title]
-            return not empty
-
         try:
-            wait_for(f"all {len(empty)} queries have data", all_have_had_data)
+            queries = panel_queries("r2d2-pong")
+            wait_for_data(compose, [q for q in queries if not q[0].startswith(CURIOSITY_PANELS)])
         finally:
-            print("Without data:", empty)
             compose("rm", "--stop", "--force", "evaluator", "fake-gpu")
 
     def test_every_series_that_an_alert_needs_is_there(self, compose):
@@ -175,6 +193,14 @@ class TestPong:
         steps = wait_for_the_end(steps) + 2000
         compose.up(PONG | {"run": {"steps": steps}})
         wait_for_the_end(steps)
+
+
+def test_one_edit_trains_agent57_and_its_panels_have_data(compose, monkeypatch):
+    monkeypatch.setitem(compose.env, "RLFLEET_AGENT", "agent57")
+    compose.up(PONG | {"replay": {"min_steps": 500}}, "prometheus")
+    assert compose.wait_for_training()["agent"] == "agent57"
+    queries = panel_queries("agent57-pong")
+    wait_for_data(compose, [q for q in queries if q[0].startswith(CURIOSITY_PANELS)])
 
 
 def steps_per_second(compose):

@@ -2,24 +2,10 @@
 
 import pytest
 
-from benchmarks.plan_accuracy import compare, is_accurate
-from rlfleet.agents.registry import BUILT_IN
 from rlfleet.core.units import GIB
 from tests.support.local_run import sets
 
 pytestmark = [pytest.mark.learn, pytest.mark.timeout(1800)]
-
-LARGE_IMAGES = [
-    "tests.support.envs:Noise",
-    *sets({"env.kwargs.shape": [240, 320, 3], "replay.min_steps": 500, "replay.max_steps": 2000}),
-]
-
-
-@pytest.mark.parametrize("agent", BUILT_IN)
-@pytest.mark.parametrize("env", [["pong"], LARGE_IMAGES], ids=["pong", "large images"])
-def test_the_plan_is_accurate(agent, env):
-    peaks = compare([agent, *env])
-    assert all(is_accurate(*pair) for pair in peaks.values()), peaks
 
 
 def test_the_papers_r2d2_with_four_actors_and_4m_steps_fits_in_4_gib(train):

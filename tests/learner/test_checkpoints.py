@@ -5,15 +5,10 @@ import pytest
 import torch
 
 from rlfleet.core.errors import Refusal
-from rlfleet.learner import state
-from rlfleet.learner.building import build_updater
 from rlfleet.learner.checkpoints import Checkpoints
 from rlfleet.learner.feed import Collected
 from rlfleet.learner.tally import Tally
 from tests.support.manifests import small_manifest
-from tests.support.pipeline import some_batch
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -27,27 +22,6 @@ def save(checkpoints, updates):
 
 def names(folder):
     return sorted(path.name.replace("0" * 11, "") for path in folder.iterdir())
-
-
-@pytest.mark.parametrize(
-    "device", [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)]
-)
-def test_n_updates_save_load_and_one_more_equal_n_plus_one(tmp_path, device):
-    manifest = small_manifest("Noise", agent={"target_period": 3})
-    batch, checkpoints = some_batch(manifest), Checkpoints(tmp_path, manifest)
-    unbroken = build_updater(manifest, device)
-    for updates in range(4):
-        unbroken.update(batch, updates)
-    torch.rand(3)
-    checkpoints.save(state.capture(unbroken.objective, device), {}, updates=4)
-    unbroken.update(batch, 4)
-    expected = state.capture(unbroken.objective, device)
-
-    resumed = build_updater(manifest, device)
-    state.restore(resumed.objective, device, checkpoints.latest())
-    resumed.update(batch, 4)
-    exact = {"rtol": 0, "atol": 0} if device == CPU else {"rtol": 1e-3, "atol": 1e-4}
-    torch.testing.assert_close(state.capture(resumed.objective, device), expected, **exact)
 
 
 def test_the_counters_survive():

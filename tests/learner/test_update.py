@@ -172,12 +172,29 @@ def test_an_update_is_plain_adam_on_the_clipped_gradient(manifest, batch):
     )
 
 
+def test_each_optimisers_gradient_is_clipped_on_its_own():
+    def norms(limit):
+        manifest = small_manifest("Noise", agent={"name": "agent57", "max_gradient_norm": limit})
+        updater = build_updater(manifest, CPU)
+        updater.update(some_batch(manifest), 0)
+        groups = [adam.param_groups[0]["params"] for adam in updater.objective.optimizers.values()]
+        return [torch.nn.utils.get_total_norm([p.grad for p in group]).item() for group in groups]
+
+    free = norms(1e9)
+    limit = sorted(free)[1] * 1.01
+    assert max(free) > 2 * limit
+    assert norms(limit) == pytest.approx([min(norm, limit) for norm in free], rel=1e-3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_gives_every_weight_nearly_the_float32_gradient(manifest, batch, device):
+@pytest.mark.parametrize("agent", ["dqn", "r2d2", "agent57"])
+def test_bfloat16_gives_every_weight_nearly_the_float32_gradient(agent, device):
     def gradients(precision):
-        updater = build_updater(small_manifest("Noise", learner={"precision": precision}), device)
-        updater.update(batch, 0)
-        return [p.grad for p in updater.objective.modules["network"].parameters()]
+        manifest = small_manifest("Noise", agent={"name": agent}, learner={"precision": precision})
+        updater = build_updater(manifest, device)
+        updater.update(some_batch(manifest, blocks=4)[:32], 0)
+        parameters = updater.objective.modules["network"].parameters()
+        return [p.grad for p in parameters if p.requires_grad]
 
     for rough, exact in zip(gradients("bfloat16"), gradients("float32"), strict=True):
         assert 0 < (rough - exact).norm() < 0.2 * exact.norm()

@@ -10,8 +10,8 @@ import yaml
 
 from rlfleet.agents.registry import BUILT_IN
 from rlfleet.config.resolve import resolve
-from rlfleet.config.sources import merge
 from rlfleet.core.run_folder import RunFolder
+from rlfleet.core.trees import merge
 from rlfleet.core.units import MIB, parse_size
 from rlfleet.planning import probing
 from rlfleet.planning.costs import Costs

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlfleet.config.resolve import resolve
-from rlfleet.config.sources import merge, read_assignment
+from rlfleet.config.sources import read_assignment
 from rlfleet.core.errors import Refusal
+from rlfleet.core.trees import merge
 from rlfleet.core.units import GIB, MIB, parse_size
 from rlfleet.planning import containers
 from rlfleet.planning.costs import Costs, total

@@ -116,3 +116,51 @@ class Catch(gymnasium.Env):
         image = np.zeros((7, 5), np.uint8)
         image[self._row, self._column] = image[6, self._paddle] = 255
         return image
+
+
+class KeyDoor(gymnasium.Env):
+    """Two square rooms, joined at the top by a door that needs the key from the bottom left.
+
+    The agent starts at the top left, and only the bottom right of the second room pays. With rooms
+    of 7, the shortest path has 32 steps, and random play finds it once in two million episodes.
+    """
+
+    action_space = spaces.Discrete(4)
+    MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+
+    def __init__(self, size=7, max_steps=60):
+        self.observation_space = spaces.MultiDiscrete([size, 2 * size + 1, 2])
+        self._size, self._max_steps = size, max_steps
+
+    def reset(self, *, seed=None, options=None):
+        self._place, self._has_key, self._step = (0, 0), False, 0
+        return self._observe(), {}
+
+    def step(self, action):
+        size, (down, right) = self._size, self.MOVES[action]
+        row, column = self._place[0] + down, self._place[1] + right
+        is_wall = column == size and not (row == 0 and self._has_key)
+        if 0 <= row < size and 0 <= column <= 2 * size and not is_wall:
+            self._place = row, column
+        self._has_key |= self._place == (size - 1, 0)
+        self._step += 1
+        has_won = self._place == (size - 1, 2 * size)
+        return self._observe(), float(has_won), has_won, self._step == self._max_steps, {}
+
+    def _observe(self):
+        return np.array([*self._place, self._has_key], np.int64)
+
+
+class StayHome(gymnasium.Env):
+    """A corridor that pays 1 for each of 20 steps spent at its start. Curiosity only costs."""
+
+    observation_space = spaces.Discrete(21)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self._place = self._step = 0
+        return 0, {}
+
+    def step(self, action):
+        self._place, self._step = max(0, self._place + 2 * int(action) - 1), self._step + 1
+        return self._place, float(self._place == 0), False, self._step == 20, {}

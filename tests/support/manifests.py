@@ -1,5 +1,5 @@
 from rlfleet.config.resolve import resolve
-from rlfleet.config.sources import merge
+from rlfleet.core.trees import merge
 
 SMALL_NETWORK = {
     "convolutions": [[8, 3, 1]],
@@ -21,9 +21,12 @@ def env_name(name):
 
 
 def small_manifest(name="Counting", kwargs=None, **sections):
-    """R2D2 with a small network on one of tests.support.envs."""
+    """A Q-learning agent, by default R2D2, with a small network on one of tests.support.envs."""
+    network = dict(SMALL_NETWORK)
+    if sections.get("agent", {}).get("name") == "dqn":
+        del network["lstm_size"]
     base = {
-        "agent": {"name": "r2d2", "network": SMALL_NETWORK},
+        "agent": {"name": "r2d2", "network": network},
         "env": {"name": env_name(name), "kwargs": kwargs or {}},
         "actor": {"envs": 2},
         "replay": {"min_steps": 1},

@@ -147,8 +147,10 @@ class Actor:
         rungs = ladder_rungs(slot=view.slot, fleet_size=view.fleet_size, envs=self._count)
         situation = Situation(rungs, version.update)
         self._metrics.weights_lag.set(max(0, view.latest.update - version.update))
+        policy_figures = self._policy.figures(situation)
+        self._metrics.show_policy(policy_figures)
         self._figures.update(
-            self._policy.figures(situation),
+            policy_figures,
             slot=view.slot,
             fleet_size=view.fleet_size,
             weights_update=version.update,

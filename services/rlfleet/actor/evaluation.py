@@ -26,11 +26,12 @@ def play_episodes(
     envs: VectorEnv,
     *,
     updates: int,
+    practising: bool = False,
     max_steps: int = DEFAULT_MAX_EPISODE_STEPS,
     on_step: Callable[[], None] = lambda: None,
 ) -> Scores:
     """One episode in each environment. Taking the first few to end would favour short ones."""
-    situation = Situation(np.ones(envs.count), updates, evaluating=True)
+    situation = Situation(np.ones(envs.count), updates, evaluating=True, practising=practising)
     tally = EpisodeReturns(envs.count)
     finished: dict[int, float] = {}
     state, step = policy.initial_state(envs.count), envs.reset()
@@ -39,8 +40,13 @@ def play_episodes(
         decision = policy.act(step, state, situation)
         state, step = decision.state, envs.step(decision.actions)
         for env, episode_return in tally.add(step):
-            finished.setdefault(env, episode_return)
+            if env not in finished:
+                finished[env] = episode_return
+                policy.end_episode(env, episode_return, situation)
         if len(finished) == envs.count:
             break
-    returns = [finished.get(env, float(tally.running[env])) for env in range(envs.count)]
-    return Scores(returns, capped=envs.count - len(finished))
+    capped = [env for env in range(envs.count) if env not in finished]
+    for env in capped:
+        finished[env] = float(tally.running[env])
+        policy.end_episode(env, finished[env], situation)
+    return Scores([finished[env] for env in range(envs.count)], len(capped))

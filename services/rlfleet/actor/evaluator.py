@@ -33,6 +33,7 @@ def evaluate_forever(member: Member, manifest: Manifest, score_gauge: Gauge) -> 
     agent = agent_of(manifest)
     network = agent.network().eval().requires_grad_(False)
     best: Weights | None = None
+    policy: Policy[Any] | None = None
     with closing(WeightFollower(member, manifest.run_id, network)) as weights:
         while True:
             weights.wait_for_newer()
@@ -40,9 +41,10 @@ def evaluate_forever(member: Member, manifest: Manifest, score_gauge: Gauge) -> 
             if not version.update:
                 continue
             rng = seeded_rng(member, manifest, version)
+            policy = policy or agent.policy(network, rng)
             count, seed = settings.actor.evaluation_episodes, int(rng.integers(2**31))
             with closing(open_envs(member, manifest, count, seed)) as envs:
-                score = _play(member, manifest, agent.policy(network, rng), envs, version.update)
+                score = _play(member, manifest, policy, envs, version.update)
             service.pulse.expect(DEFAULT_PATIENCE_SECONDS)
             log.info("Update %d scores %.2f over %d episodes.", version.update, score, count)
             score_gauge.set(score)
@@ -61,6 +63,8 @@ def _play(
         member.service.pulse.expect(manifest.settings.env.timeout_seconds, envs.whereabouts)
         member.tick()
 
+    if policy.practises:
+        play_episodes(policy, envs, updates=updates, practising=True, on_step=on_step)
     return fmean(play_episodes(policy, envs, updates=updates, on_step=on_step).returns)
 
 

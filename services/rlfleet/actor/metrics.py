@@ -1,5 +1,7 @@
 """The actor's Prometheus series."""
 
+from collections.abc import Mapping
+
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 
@@ -20,3 +22,14 @@ class ActorMetrics:
         self.weights_age = Gauge(
             "rlfleet_weights_age_seconds", "Time since weights were loaded.", registry=registry
         )
+        self._policy = Gauge(
+            "rlfleet_policy_statistic",
+            "What the agent's policy reports about its exploration.",
+            ["name", "index"],
+            registry=registry,
+        )
+
+    def show_policy(self, figures: Mapping[str, float]) -> None:
+        for key, value in figures.items():
+            name, _, index = key.partition("/")
+            self._policy.labels(name, index).set(value)

@@ -41,6 +41,8 @@ class Situation:
     updates: int
     """Updates behind the weights in use. Zero during the warm-up."""
     evaluating: bool = False
+    practising: bool = False
+    """While evaluating: these episodes are for the policy's own use, and are not scored."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Decision(Generic[StateT]):
 
 class Policy(ABC, Generic[StateT]):
     """Acts for a vector of environments. It is always called without gradients."""
+
+    practises: ClassVar[bool] = False
+    """The evaluator plays a round of practice before each round that it scores."""
 
     @abstractmethod
     def initial_state(self, envs: int) -> StateT: ...
@@ -74,7 +79,7 @@ class Policy(ABC, Generic[StateT]):
         return True
 
     def figures(self, situation: Situation) -> dict[str, float]:
-        """A few numbers to show in the actor's status."""
+        """A few numbers for the actor's status and metrics. `name/3` is one of a numbered set."""
         return {}
 
 
@@ -95,6 +100,7 @@ class Objective(ABC):
     """Everything to checkpoint, with the network that actors use under `network`."""
     optimizers: Mapping[str, Optimizer]
     max_gradient_norm: float = float("inf")
+    """Holds for each optimiser's gradients apart."""
 
     def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
         """Without gradients, add whatever needs the whole batch.

@@ -3,7 +3,10 @@
 import inspect
 from typing import Any
 
+from rlfleet.agents.agent57 import Agent57
 from rlfleet.agents.base import Agent
+from rlfleet.agents.dqn import DQN
+from rlfleet.agents.ngu import NGU
 from rlfleet.agents.r2d2 import R2D2
 from rlfleet.core.errors import Refusal, did_you_mean
 from rlfleet.core.importing import load_attribute
@@ -11,7 +14,7 @@ from rlfleet.core.manifest import Manifest
 
 AnyAgent = Agent[Any, Any]
 
-BUILT_IN: dict[str, type[AnyAgent]] = {"r2d2": R2D2}
+BUILT_IN: dict[str, type[AnyAgent]] = {"dqn": DQN, "r2d2": R2D2, "ngu": NGU, "agent57": Agent57}
 
 
 def find_agent(name: str) -> type[AnyAgent]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlfleet.config.resolve import in_long_form, with_canonical_names
-from rlfleet.config.sources import Tree, merge, read_assignment, read_file
+from rlfleet.config.sources import read_assignment, read_file
+from rlfleet.core.trees import Tree, merge
 
 
 def gather_choices(

@@ -7,7 +7,6 @@ from typing import Any
 
 from rlfleet.agents.registry import BUILT_IN, AnyAgent, find_agent
 from rlfleet.config.feasibility import check_feasible
-from rlfleet.config.sources import Tree, merge
 from rlfleet.config.validation import dotted_keys, validate
 from rlfleet.core.errors import Refusal
 from rlfleet.core.manifest import Manifest
@@ -15,6 +14,7 @@ from rlfleet.core.secrets import split_password
 from rlfleet.core.settings import EnvSettings, RunSettings, Settings
 from rlfleet.core.spaces import EnvSpec
 from rlfleet.core.table import TableSpec
+from rlfleet.core.trees import Tree, merge
 from rlfleet.envs.atari_protocol import AtariProtocol
 from rlfleet.envs.factory import probe
 from rlfleet.envs.names import canonical_name, is_atari

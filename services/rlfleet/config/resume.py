@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from rlfleet.config.resolve import Resolved, resolve, with_canonical_names
-from rlfleet.config.sources import merge, read_file
+from rlfleet.config.sources import read_file
 from rlfleet.core.errors import Refusal
-from rlfleet.core.manifest import Manifest, differences, flatten
+from rlfleet.core.manifest import Manifest, differences
 from rlfleet.core.run_folder import RunFolder
+from rlfleet.core.trees import flatten, merge
 
 _DECIDE_THE_PRESET = ("agent.name", "env.name", "run.preset")
 

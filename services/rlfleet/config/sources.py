@@ -2,15 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rlfleet.core.errors import Refusal
-
-Tree = dict[str, Any]
+from rlfleet.core.trees import Tree
 
 _TAG = "tag:yaml.org,2002:"
 _BYTE_ORDER_MARKS = (
@@ -76,19 +74,6 @@ def read_assignment(assignment: str) -> Tree:
     for name in reversed(path[1:]):
         value = {name: value}
     return {path[0]: value}
-
-
-def merge(*trees: Mapping[str, Any]) -> Tree:
-    """Later wins, key by key. A section left empty in YAML changes nothing."""
-    merged: Tree = {}
-    for tree in trees:
-        for key, value in tree.items():
-            below = merged.get(key)
-            if isinstance(value, Mapping):
-                merged[key] = merge(below if isinstance(below, dict) else {}, value)
-            elif value is not None or not isinstance(below, dict):
-                merged[key] = value
-    return merged
 
 
 def _parse(text: str, source: str) -> Any:

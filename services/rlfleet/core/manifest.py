@@ -11,6 +11,7 @@ from rlfleet.core.errors import Refusal
 from rlfleet.core.settings import Settings
 from rlfleet.core.spaces import EnvSpec, Spec
 from rlfleet.core.table import TableSpec
+from rlfleet.core.trees import flatten
 
 MANIFEST_FORMAT = 1
 
@@ -92,16 +93,6 @@ def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str
         for key in {**stored, **asked}
         if stored.get(key) != asked.get(key)
     ]
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def check_format(found: int, known: int, source: str) -> None:

@@ -16,8 +16,6 @@ def build_updater(
 ) -> Updater:
     learner, agent = manifest.settings.learner, agent_of(manifest)
     limits = manifest.table.batch_size, learner.micro_batch_rows, manifest.budgets.micro_batch_rows
-    # Adam's moments decay into denormal numbers, which are many times slower on a CPU.
-    torch.set_flush_denormal(True)
     torch.manual_seed(manifest.settings.run.seed)
     try:
         if device.type == "cuda":

@@ -13,9 +13,7 @@ from rlfleet.core.run_folder import RunFolder
 from rlfleet.learner import state
 from rlfleet.learner.building import build_updater
 from rlfleet.learner.checkpoints import Checkpoints
-from rlfleet.learner.device import (
-    choose_device,
-)
+from rlfleet.learner.device import choose_device
 from rlfleet.learner.feed import Delivery, Feed
 from rlfleet.learner.journal import Journal
 from rlfleet.learner.metrics import STATISTIC
@@ -157,6 +155,8 @@ class Trainer:
         )
 
     def _build_objective(self) -> None:
+        # Adam's moments decay into denormal numbers, which are many times slower on a CPU.
+        torch.set_flush_denormal(True)
         torch.set_num_threads(self._service.options.threads)
         self._device = choose_device(self._settings.learner.device)
         self._updater = build_updater(self._manifest, self._device, self._service.tick)

@@ -29,6 +29,8 @@ class Outcome:
     ids: list[int] = field(default_factory=list)
     priorities: list[float] = field(default_factory=list)
     statistics: dict[str, float] = field(default_factory=dict)
+    gradient_norms: list[float] = field(default_factory=list)
+    """One for each optimiser."""
 
 
 class Updater:
@@ -54,12 +56,11 @@ class Updater:
             cache_enabled=False,
         )
         self._skips_in_a_row = 0
-        self._parameters = [
-            parameter
+        self._groups = [
+            [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for optimizer in objective.optimizers.values()
-            for group in optimizer.param_groups
-            for parameter in group["params"]
         ]
+        self._parameters = [parameter for group in self._groups for parameter in group]
         self._allocate_optimizer_state()
 
     def update(self, batch: Batch, updates: int) -> Outcome | None:
@@ -68,7 +69,7 @@ class Updater:
         total = Outcome()
         for minibatch in self.objective.minibatches(prepared):
             outcome = self._within_memory(partial(self._find_gradients, minibatch))
-            if not self._step(outcome.statistics):
+            if not self._step(outcome):
                 return None
             total.ids += outcome.ids
             total.priorities += outcome.priorities
@@ -99,22 +100,27 @@ class Updater:
             if loss.priorities is not None:
                 priorities.append(loss.priorities.detach())
 
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
         figures = [torch.cat(parts).mean(dtype=torch.float32) for parts in columns.values()]
-        figures.append(torch.nn.utils.get_total_norm(gradients, foreach=True))
-        names = [*columns, "gradient_norm"]
-        statistics = dict(zip(names, torch.stack(figures).tolist(), strict=True))
-        if not priorities:
-            return Outcome(statistics=statistics)
-        return Outcome(minibatch.items["id"].tolist(), torch.cat(priorities).tolist(), statistics)
+        for group in self._groups:
+            gradients = [parameter.grad for parameter in group if parameter.grad is not None]
+            figures.append(torch.nn.utils.get_total_norm(gradients, foreach=True).to(self._device))
+        numbers = torch.stack(figures).tolist()
+        norms = numbers[len(columns) :]
+        statistics = dict(zip(columns, numbers, strict=False))
+        outcome = Outcome([], [], statistics | {"gradient_norm": math.hypot(*norms)}, norms)
+        if priorities:
+            outcome.ids = minibatch.items["id"].tolist()
+            outcome.priorities = torch.cat(priorities).tolist()
+        return outcome
 
-    def _step(self, statistics: dict[str, float]) -> bool:
-        norm, limit = statistics["gradient_norm"], self.objective.max_gradient_norm
-        if not math.isfinite(statistics["loss"] + norm):
-            self._skip("gradient" if math.isfinite(statistics["loss"]) else "loss")
+    def _step(self, outcome: Outcome) -> bool:
+        loss, limit = outcome.statistics["loss"], self.objective.max_gradient_norm
+        if not math.isfinite(loss + sum(outcome.gradient_norms)):
+            self._skip("gradient" if math.isfinite(loss) else "loss")
             return False
-        if norm > limit:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, torch.tensor(norm))
+        for group, norm in zip(self._groups, outcome.gradient_norms, strict=True):
+            if norm > limit:
+                torch.nn.utils.clip_grads_with_norm_(group, limit, torch.tensor(norm))
         for optimizer in self.objective.optimizers.values():
             optimizer.step()
         return True

@@ -34,8 +34,8 @@ class ConvolutionTorso(nn.Module):
         return maps.permute(0, 2, 3, 1).flatten(1)
 
 
-class Encoder(nn.Module):
-    """Reads a `Preprocessor`'s output, and returns [T, B, features]."""
+class Torso(nn.Module):
+    """Reads a `Preprocessor`'s output, and returns [T, B, size]."""
 
     def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings) -> None:
         super().__init__()
@@ -44,18 +44,35 @@ class Encoder(nn.Module):
             for image in preprocessor.image_inputs
         ]
         self.torsos = nn.ModuleList(images)
-        size = sum(torso.size for torso in images)
+        self.size = sum(torso.size for torso in images)
         if preprocessor.vector_size:
             layer = nn.Linear(preprocessor.vector_size, settings.vector_size)
             self.torsos.append(nn.Sequential(layer, nn.ReLU(inplace=True)))
-            size += settings.vector_size
-        self.output = nn.Sequential(
-            nn.Linear(size, settings.features),
-            nn.LayerNorm(settings.features) if settings.layer_norm else nn.Identity(),
-            nn.ReLU(inplace=True),
-        )
+            self.size += settings.vector_size
+        self.output = nn.Sequential()
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         parts = [torso(x.flatten(0, 1)) for torso, x in zip(self.torsos, inputs, strict=True)]
         features: Tensor = self.output(parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1))
         return features.view(*inputs[0].shape[:2], -1)
+
+
+class Encoder(Torso):
+    """A torso and a hidden layer."""
+
+    def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings) -> None:
+        super().__init__(preprocessor, settings)
+        self.output.append(nn.Linear(self.size, settings.features))
+        if settings.layer_norm:
+            self.output.append(nn.LayerNorm(settings.features))
+        self.output.append(nn.ReLU(inplace=True))
+        self.size = settings.features
+
+
+class Projection(Torso):
+    """A torso and a linear output."""
+
+    def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings, size: int) -> None:
+        super().__init__(preprocessor, settings)
+        self.output.append(nn.Linear(self.size, size))
+        self.size = size

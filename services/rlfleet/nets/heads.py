@@ -23,3 +23,18 @@ class DuelingHead(nn.Module):
         # Actions can differ by less than bfloat16 resolves.
         with torch.autocast(features.device.type, enabled=False):
             return dueling_q(self.value(for_value), self.advantages(for_advantages))
+
+
+class PlainHead(nn.Module):
+    """Q-values from one hidden layer."""
+
+    def __init__(self, input_size: int, hidden_size: int, actions: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(input_size, hidden_size)
+        self.output = nn.Linear(hidden_size, actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        hidden = self.hidden(features).relu_().float()
+        with torch.autocast(features.device.type, enabled=False):
+            q: Tensor = self.output(hidden)
+        return q

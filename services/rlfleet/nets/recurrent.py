@@ -1,6 +1,7 @@
 """An LSTM that forgets at the start of an episode."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -31,11 +32,26 @@ class ResettingLSTM(nn.Module):
                 hidden, cell = torch.lstm_cell(inputs[begin], (hidden, cell), *self._weights())
                 output = hidden[None]
             else:
-                pair = hidden[None].contiguous(), cell[None].contiguous()
-                output, ((hidden,), (cell,)) = self.lstm(inputs[begin:end], pair)
+                output, hidden, cell = self._fused(inputs[begin:end], hidden, cell)
             outputs.append(output)
             state = torch.stack([hidden, cell], dim=1)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs), state
 
+    def _fused(self, inputs: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if inputs.is_cpu and torch.is_autocast_enabled("cpu") and not _has_bfloat16_kernel():
+            with torch.autocast("cpu", enabled=False):
+                return self._fused(inputs.float(), hidden.float(), cell.float())
+        pair = hidden[None].contiguous(), cell[None].contiguous()
+        output, ((hidden,), (cell,)) = self.lstm(inputs, pair)
+        return output, hidden, cell
+
     def _weights(self) -> list[Tensor]:
         return list(self.lstm.parameters())
+
+
+@cache
+def _has_bfloat16_kernel() -> bool:
+    """Autocast asks oneDNN for one even on a CPU that cannot run it."""
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

@@ -1,1 +1,1 @@
-"""The mathematics, as pure functions. Time is the first axis."""
+"""The mathematics, free of agents and services. Time is the first axis."""

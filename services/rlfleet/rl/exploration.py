@@ -26,3 +26,11 @@ def epsilon_greedy(
     count, actions = q.shape
     explore = rng.random(count) < epsilons
     return np.where(explore, rng.integers(actions, size=count), q.argmax(-1))
+
+
+def behaviour_probabilities(
+    q: NDArray[np.float32], actions: NDArray[np.int64], epsilons: NDArray[np.float64] | float
+) -> NDArray[np.float64]:
+    """How likely `epsilon_greedy` was to choose each action, by the coin or otherwise."""
+    by_chance = epsilons / np.float64(q.shape[-1])
+    return np.where(actions == q.argmax(-1), 1 - epsilons + by_chance, by_chance)

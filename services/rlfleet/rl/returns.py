@@ -39,3 +39,30 @@ def rescaled_n_step_targets(
             n=n,
         )
     )
+
+
+def retrace_returns(
+    *,
+    rewards: Tensor,
+    discounts: Tensor,
+    next_values: Tensor,
+    q_taken: Tensor,
+    traces: Tensor,
+    valid: Tensor,
+) -> Tensor:
+    """Retrace (Munos et al. 2016), cut where the valid rows end.
+
+    `next_values` are expectations under the target policy. `q_taken` and `traces` belong to the
+    actions of rows 1 and later, since no return corrects for its own action.
+    """
+    carried = torch.where(valid[1:], discounts[:-1] * traces, 0.0)
+    returns = torch.addcmul(rewards, discounts, next_values)
+    for row in reversed(range(len(carried))):
+        returns[row].addcmul_(carried[row], returns[row + 1] - q_taken[row])
+    return returns
+
+
+def epsilon_greedy_probabilities(q: Tensor, epsilon: float) -> Tensor:
+    """Actions are the last axis."""
+    uniform = torch.full_like(q, epsilon / q.shape[-1])
+    return uniform.scatter_(-1, q.argmax(-1, keepdim=True), 1 - epsilon + epsilon / q.shape[-1])

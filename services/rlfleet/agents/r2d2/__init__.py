@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlfleet.agents.base import Agent, Objective, Policy
-from rlfleet.agents.r2d2.presets import PRESETS
+from rlfleet.agents.qlearning.presets import RECURRENT
+from rlfleet.agents.qlearning.settings import CACHED_VALUES
 from rlfleet.agents.r2d2.settings import R2D2Settings
 from rlfleet.core.settings import Preset
 from rlfleet.core.spaces import EnvKind
-from rlfleet.core.table import Column, DataSpec, Window
+from rlfleet.core.table import Column, DataSpec
 
 if TYPE_CHECKING:
     from rlfleet.agents.r2d2.network import R2D2Network
@@ -25,28 +26,13 @@ class R2D2(Agent[R2D2Settings, "R2D2Network"]):
 
     @classmethod
     def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
-        return PRESETS[name][kind]
+        return RECURRENT[name][kind]
 
     def data_spec(self) -> DataSpec:
         settings = self.settings
-        state_shape = (2, settings.network.lstm_size)
-        return DataSpec(
-            window=Window(
-                history=max(1, settings.network.frame_history(self.env)),
-                burn_in=settings.burn_in,
-                length=settings.sequence_length,
-                stride=settings.sequence_stride,
-            ),
-            chunk_length=max(16, settings.sequence_stride),
-            extras={
-                "state": Column(shape=state_shape, dtype="float16", kept="at_window_start"),
-                "q_taken": Column(dtype="float32", kept="on_actor"),
-                "q_best": Column(dtype="float32", kept="on_actor"),
-            },
-            batch_size=settings.batch_size,
-            replay_ratio=settings.replay_ratio,
-            priority_exponent=settings.priority_exponent,
-        )
+        shape = (2, settings.network.lstm_size)
+        state = Column(shape=shape, dtype="float16", kept="at_window_start")
+        return settings.data_spec(settings.window(self.env), {"state": state, **CACHED_VALUES})
 
     def network(self) -> R2D2Network:
         from rlfleet.agents.r2d2.network import R2D2Network

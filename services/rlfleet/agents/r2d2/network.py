@@ -1,49 +1,19 @@
-"""R2D2's network: encoder, LSTM, dueling head. Its outputs are rescaled Q-values."""
+"""R2D2's network: a recurrent Q-network, with the preparation of its inputs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-
-from rlfleet.agents.r2d2.settings import R2D2NetworkSettings
+from rlfleet.agents.qlearning.network import Inputs, PreviousStep, RecurrentQ
+from rlfleet.agents.qlearning.settings import RecurrentNetworkSettings
 from rlfleet.core.spaces import EnvSpec
-from rlfleet.nets.encoder import Encoder
-from rlfleet.nets.heads import DuelingHead
 from rlfleet.nets.preprocessing import Preprocessor
-from rlfleet.nets.recurrent import ResettingLSTM
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """Every tensor starts with [T, B]."""
-
-    observations: Sequence[Tensor]
-    context: Tensor
-    """The previous action and reward."""
-    first: Tensor
-
-    def __getitem__(self, rows: slice) -> "Inputs":
-        return Inputs([x[rows] for x in self.observations], self.context[rows], self.first[rows])
-
-
-class R2D2Network(nn.Module):
-    action_codes: Tensor
-
-    def __init__(self, env: EnvSpec, settings: R2D2NetworkSettings) -> None:
-        super().__init__()
-        actions = env.action.count
-        shown_actions = actions if settings.previous_action else 0
-        self.register_buffer("action_codes", torch.arange(shown_actions), persistent=False)
-        self.skip_connection = settings.skip_connection
-        self.preprocessor = Preprocessor(env, settings)
-        self.encoder = Encoder(self.preprocessor, settings)
-        size = settings.features + shown_actions + 1
-        self.core: ResettingLSTM | None = None
-        if settings.lstm_size:
-            self.core = ResettingLSTM(size, settings.lstm_size)
-            size = settings.lstm_size + (settings.features if self.skip_connection else 0)
-        self.head = DuelingHead(size, settings.head_size, actions)
+class R2D2Network(RecurrentQ):
+    def __init__(self, env: EnvSpec, settings: RecurrentNetworkSettings) -> None:
+        preprocessor, actions = Preprocessor(env, settings), env.action.count
+        previous_step = PreviousStep(actions, settings)
+        super().__init__(preprocessor, settings, context_size=previous_step.size, actions=actions)
+        self.preprocessor, self.previous_step = preprocessor, previous_step
 
     def inputs(
         self,
@@ -53,25 +23,5 @@ class R2D2Network(nn.Module):
         previous_reward: Tensor,
         first: Tensor,
     ) -> Inputs:
-        """The part that has no weights to learn, so the target network shares its result."""
-        action = (previous_action[..., None] == self.action_codes) & ~first[..., None]
-        context = torch.cat([action.float(), previous_reward[..., None]], dim=-1)
+        context = self.previous_step(previous_action, previous_reward, first)
         return Inputs(self.preprocessor(observations), context, first)
-
-    def forward(
-        self, inputs: Inputs, state: Tensor, starts: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """Q-values [T, B, actions] and the next state. Episodes start only at 0 and `starts`."""
-        features, state = self.unroll(inputs, state, starts)
-        return self.head(features), state
-
-    def unroll(
-        self, inputs: Inputs, state: Tensor, starts: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """All but the head, which burn-in does not need."""
-        encoded = self.encoder(inputs.observations)
-        features = torch.cat([encoded, inputs.context], dim=-1)
-        if self.core is None:
-            return features, state
-        features, state = self.core(features, state, inputs.first, starts)
-        return torch.cat([features, encoded], dim=-1) if self.skip_connection else features, state

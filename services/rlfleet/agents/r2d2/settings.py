@@ -1,81 +1,9 @@
 """R2D2's settings. The defaults are the paper's."""
 
-from typing import Annotated, Self
-
-from pydantic import Field, model_validator
-
-from rlfleet.agents.base import AgentSettings
-from rlfleet.core.settings import PositiveCount, PositiveNumber, Share
-from rlfleet.core.units import Count, Number
-from rlfleet.nets.settings import EncoderSettings
+from rlfleet.agents.qlearning.settings import SequenceSettings
+from rlfleet.core.settings import PositiveCount
 
 
-class R2D2NetworkSettings(EncoderSettings):
-    lstm_size: Annotated[Count, Field(ge=0)] = 512
-    """Zero leaves the LSTM out."""
-    head_size: PositiveCount = 512
-    """Hidden units in each branch of the dueling head."""
-    previous_action: bool = True
-    """Show the LSTM the previous action, beside the previous reward."""
-    skip_connection: bool = False
-    """Show the head the encoder's output too, beside the LSTM's."""
-
-
-class R2D2Settings(AgentSettings):
-    network: R2D2NetworkSettings = R2D2NetworkSettings()
-
-    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 40
-    """Steps that only warm the LSTM up, before the trained ones."""
-    sequence_length: Annotated[Count, Field(ge=1, le=10_000)] = 80
-    """Trained steps in a sequence."""
-    sequence_stride: PositiveCount = 40
-    """Steps from the start of one sequence to the start of the next."""
-    batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 64
-    """Sequences in an update."""
-    replay_ratio: PositiveNumber = 0.8
-    """Trained steps for each collected step. The faster side waits for the other."""
-
-    discount: Share = 0.997
-    """Gamma."""
+class R2D2Settings(SequenceSettings):
     n_step: PositiveCount = 5
     """Rewards in a target before it bootstraps. Fewer towards a sequence's end."""
-    clip_rewards: bool = False
-    """Train on rewards clipped to [-1, 1]. Reported returns are never clipped."""
-    target_period: PositiveCount = 2500
-    """Updates between two copies into the target network."""
-    mean_over_time: bool = False
-    """Divide a sequence's loss by `sequence_length`. This changes what the gradient clip and
-    Adam's epsilon do."""
-
-    learning_rate: Annotated[Number, Field(ge=0)] = 1e-4
-    """Adam's step size."""
-    adam_epsilon: PositiveNumber = 1e-3
-    """Added to Adam's denominator."""
-    max_gradient_norm: PositiveNumber = 40
-    """Longer gradients are scaled down to this."""
-
-    priority_exponent: Share = 0.9
-    """Zero draws uniformly."""
-    importance_exponent: Share = 0.6
-    """One corrects the bias of prioritised sampling in full."""
-    priority_max_weight: Share = 0.9
-    """The share of a sequence's largest error in its priority. The rest is the mean error."""
-
-    epsilon: Share = 0.4
-    """The top of the exploration ladder."""
-    epsilon_spread: Annotated[Number, Field(ge=0)] = 7
-    """The bottom of the ladder is epsilon to the power of 1 plus this."""
-    evaluation_epsilon: Share = 0.001
-    """Exploration while evaluating. A little frees a policy that waits for ever."""
-    publish_period: PositiveCount = 1
-    """Updates between two publications of the weights."""
-
-    @model_validator(mode="after")
-    def _trains_every_step(self) -> Self:
-        if self.sequence_stride > self.sequence_length:
-            raise ValueError(
-                f"sequence_stride ({self.sequence_stride}) is longer than sequence_length "
-                f"({self.sequence_length}), so some steps would never be trained. "
-                f"Set agent.sequence_stride to {self.sequence_length} or less"
-            )
-        return self

@@ -1,0 +1,32 @@
+"""Agent57: NGU with two value networks, and a bandit to choose its policy (Badia et al. 2020)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlfleet.agents.agent57.presets import PRESETS
+from rlfleet.agents.agent57.settings import Agent57Settings
+from rlfleet.agents.base import Policy
+from rlfleet.agents.ngu import NGU
+from rlfleet.core.settings import Preset
+from rlfleet.core.spaces import EnvKind
+
+if TYPE_CHECKING:
+    from rlfleet.agents.ngu.network import NGUNetwork
+
+
+class Agent57(NGU[Agent57Settings]):
+    summary = "NGU with separate value networks, and a bandit that decides how much to explore"
+    settings_model = Agent57Settings
+
+    @classmethod
+    def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
+        return PRESETS[name][kind]
+
+    def policy(self, network: NGUNetwork, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.agent57.policy import Agent57Policy, MetaController
+
+        controller = MetaController(network, self.settings.bandit, rng)
+        return Agent57Policy(network, self.settings, self.env, rng, controller)

@@ -1,0 +1,48 @@
+"""Ape-X DQN: double, dueling, n-step Q-learning from prioritised replay (Horgan et al. 2018)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlfleet.agents.base import Agent, Objective, Policy
+from rlfleet.agents.dqn.presets import PRESETS
+from rlfleet.agents.dqn.settings import DQNSettings
+from rlfleet.agents.qlearning.settings import CACHED_VALUES
+from rlfleet.core.settings import Preset
+from rlfleet.core.spaces import EnvKind
+from rlfleet.core.table import DataSpec, Window
+
+if TYPE_CHECKING:
+    from rlfleet.agents.dqn.network import DQNNetwork
+
+
+class DQN(Agent[DQNSettings, "DQNNetwork"]):
+    summary = "Ape-X DQN: feed-forward Q-learning from prioritised replay"
+    settings_model = DQNSettings
+
+    @classmethod
+    def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
+        return PRESETS[name][kind]
+
+    def data_spec(self) -> DataSpec:
+        settings = self.settings
+        history = settings.network.frame_history(self.env)
+        window = Window(history=history, length=1, lookahead=settings.n_step, stride=1)
+        return settings.data_spec(window, CACHED_VALUES)
+
+    def network(self) -> DQNNetwork:
+        from rlfleet.agents.dqn.network import DQNNetwork
+
+        return DQNNetwork(self.env, self.settings.network)
+
+    def policy(self, network: DQNNetwork, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.dqn.policy import DQNPolicy
+
+        return DQNPolicy(network, self.settings, self.env, rng)
+
+    def objective(self, network: DQNNetwork) -> Objective:
+        from rlfleet.agents.dqn.objective import DQNObjective
+
+        return DQNObjective(network, self.settings, self.data_spec().window)

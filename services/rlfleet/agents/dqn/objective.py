@@ -1,0 +1,64 @@
+"""How DQN learns. An item is one transition, with the rows of its n-step return."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.base import Loss
+from rlfleet.agents.batch import Batch, Reducer
+from rlfleet.agents.dqn.network import DQNNetwork
+from rlfleet.agents.dqn.settings import DQNSettings
+from rlfleet.agents.qlearning.errors import n_step_errors
+from rlfleet.agents.qlearning.objective import QObjective, of_actions
+from rlfleet.core.table import Window
+from rlfleet.rl.returns import double_q_values
+
+
+class DQNObjective(QObjective[DQNSettings, DQNNetwork]):
+    def __init__(self, network: DQNNetwork, settings: DQNSettings, window: Window) -> None:
+        preprocessor = network.preprocessor
+        super().__init__(network, settings, window, values=network, preprocessor=preprocessor)
+        self._priorities: list[Tensor] = []
+        self.optimizers = {"adam": self._adam(network)}
+
+    def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
+        self._priorities.clear()
+        return super().prepare(batch, updates, reducer)
+
+    def loss(self, part: Batch) -> Loss:
+        settings, anchor = self._settings, self._window.before
+        frames = {name: rows[: anchor + 1] for name, rows in part.observations.items()}
+        q_taken = of_actions(self._online(self._preprocessor(frames)), part.steps["action"][anchor])
+        errors, _ = n_step_errors(
+            part.steps,
+            q_taken=q_taken,
+            # The return from the anchor reads only the last real row's value.
+            next_values=self._bootstrap_values(part).expand(settings.n_step, -1),
+            settings=settings,
+            n=settings.n_step,
+            rescaled=settings.network.rescale_values,
+        )
+        sizes = errors[0].abs()
+        squared_part = sizes.clamp(max=settings.huber_threshold or math.inf)
+        losses = squared_part * (sizes - squared_part / 2) * part.items["weight"]
+        priorities = sizes.detach()
+        self._priorities.append(priorities)
+        return Loss(losses, priorities, {"q": q_taken.detach(), "td_error": priorities})
+
+    def after_step(self, updates: int) -> None:
+        if self._priorities and not self._settings.actor_priorities:
+            self._online.largest_priority.clamp_(min=torch.cat(self._priorities).max())
+        super().after_step(updates)
+
+    @torch.no_grad()
+    def _bootstrap_values(self, part: Batch) -> Tensor:
+        valid, history = part.steps["valid"], self._window.history
+        ahead = valid[history + 1 :].sum(0)
+        rows = torch.arange(history + 1, device=valid.device)[:, None] + ahead
+        items = torch.arange(len(part), device=valid.device)
+        inputs = self._preprocessor({n: x[rows, items] for n, x in part.observations.items()})
+        target_q: Tensor = self._target(inputs)
+        if not self._settings.double_q:
+            return target_q.amax(-1)
+        return double_q_values(online_q=self._online(inputs), target_q=target_q)

@@ -1,0 +1,57 @@
+"""Never Give Up: R2D2 with curiosity, a family of policies and Retrace (Badia et al. 2020)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlfleet.agents.base import Agent, Objective, Policy
+from rlfleet.agents.ngu.arms import UniformArms
+from rlfleet.agents.ngu.presets import PRESETS
+from rlfleet.agents.ngu.settings import NGUSettings, NGUSettingsT
+from rlfleet.core.settings import Preset
+from rlfleet.core.spaces import EnvKind
+from rlfleet.core.table import Column, DataSpec
+
+if TYPE_CHECKING:
+    from rlfleet.agents.ngu.network import NGUNetwork
+
+
+class NGU(Agent[NGUSettingsT, "NGUNetwork"]):
+    summary = "Never Give Up: R2D2 with curiosity, for sparse rewards"
+    settings_model = NGUSettings
+
+    @classmethod
+    def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
+        return PRESETS[name][kind]
+
+    def data_spec(self) -> DataSpec:
+        settings, streams = self.settings, self.settings.network.streams
+        state_shape = (streams, 2, settings.network.lstm_size)
+        extras = {
+            "state": Column(shape=state_shape, dtype="float16", kept="at_window_start"),
+            "arm": Column(dtype="uint8"),
+            "intrinsic": Column(dtype="float32"),
+            "behaviour": Column(dtype="float32"),
+            "q_taken": Column(shape=(streams,), dtype="float32", kept="on_actor"),
+            "value": Column(shape=(streams,), dtype="float32", kept="on_actor"),
+            "likelihood": Column(dtype="float32", kept="on_actor"),
+        }
+        return settings.data_spec(settings.window(self.env), extras)
+
+    def network(self) -> NGUNetwork:
+        from rlfleet.agents.ngu.network import NGUNetwork
+
+        return NGUNetwork(self.env, self.settings.network)
+
+    def policy(self, network: NGUNetwork, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.ngu.policy import NGUPolicy
+
+        arms = UniformArms(self.settings.network.arms, rng)
+        return NGUPolicy(network, self.settings, self.env, rng, arms)
+
+    def objective(self, network: NGUNetwork) -> Objective:
+        from rlfleet.agents.ngu.objective import NGUObjective
+
+        return NGUObjective(network, self.settings, self.data_spec().window)

@@ -1,0 +1,50 @@
+"""Intrinsic rewards (Badia et al. 2020), with the paper's constants."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+
+_CLUSTER_DISTANCE = 0.008
+_KERNEL_EPSILON = 1e-4
+_PSEUDO_COUNT = 1e-3
+_MAX_SIMILARITY = 8.0
+_SMALLEST_MEAN_DISTANCE = 1e-8
+
+
+@dataclass
+class RunningMoments:
+    """Cumulative over the first `window` values. From then on, old ones fade."""
+
+    window: float = np.inf
+    count: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def add(self, values: Floats) -> None:
+        if not values.size:
+            return
+        self.count = max(values.size, min(self.count + values.size, self.window))
+        share, shift = values.size / self.count, float(values.mean(dtype=np.float64)) - self.mean
+        spread = float(values.var(dtype=np.float64))
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * spread
+        self.mean += share * shift
+
+
+def episodic_rewards(distances: Floats, mean_distance: float) -> Floats:
+    """From squared distances to the nearest neighbours, [B, k], infinite where there is none."""
+    relative = distances / max(mean_distance, _SMALLEST_MEAN_DISTANCE)
+    kernel = _KERNEL_EPSILON / (np.maximum(relative - _CLUSTER_DISTANCE, 0) + _KERNEL_EPSILON)
+    similarity = np.sqrt(kernel.sum(-1)) + _PSEUDO_COUNT
+    is_paid = np.isfinite(distances).any(-1) & (similarity <= _MAX_SIMILARITY)
+    return np.where(is_paid, 1 / similarity, 0.0)
+
+
+def lifelong_modulators(errors: Floats, moments: RunningMoments, *, largest: float) -> Floats:
+    """From 1, for a prediction error that is usual or smaller, to `largest`."""
+    if moments.variance <= 0:
+        return np.ones_like(errors)
+    modulators: Floats = np.clip(1 + (errors - moments.mean) / moments.variance**0.5, 1, largest)
+    return modulators

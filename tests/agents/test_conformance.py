@@ -1,0 +1,159 @@
+"""What the services rely on, for every agent. `--agent module:attribute` checks your own."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.plan_accuracy import compare, is_accurate
+from rlfleet.actor.evaluation import play_episodes
+from rlfleet.agents.registry import BUILT_IN, find_agent
+from rlfleet.config.resolve import resolve
+from rlfleet.core.errors import Refusal
+from rlfleet.core.manifest import Budgets
+from rlfleet.envs.factory import make_envs
+from rlfleet.learner import state
+from rlfleet.learner.building import build_updater
+from rlfleet.learner.checkpoints import Checkpoints
+from rlfleet.nets import weights
+from tests.support.local_run import evaluate, sets
+from tests.support.pipeline import Player, some_batch
+
+CPU = torch.device("cpu")
+DEVICES = [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)]
+IMAGES, VECTORS = "tests.support.envs:Noise", "CartPole-v1"
+on_images_and_vectors = pytest.mark.parametrize("env", [IMAGES, VECTORS], ids=["image", "vector"])
+
+
+def manifest_of(agent, env, preset="fast"):
+    choices = {"agent": agent, "env": env, "run": {"preset": preset}, "actor": {"envs": 2}}
+    return resolve(choices | {"replay": {"min_steps": 1}}).manifest
+
+
+def batch_of(manifest, items=12):
+    batch = some_batch(manifest, blocks=4)[:items]
+    return batch.with_items(probability=torch.linspace(0.1, 1, len(batch)))
+
+
+def gradients_of(updater):
+    modules = updater.objective.modules.values()
+    return [p.grad for module in modules for p in module.parameters() if p.grad is not None]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@on_images_and_vectors
+def test_a_split_batch_gives_the_whole_batchs_update(any_agent, env, device):
+    manifest = manifest_of(any_agent, env)
+    batch, whole = batch_of(manifest), build_updater(manifest, device)
+    expected = whole.update(batch, 0)
+    assert any(gradient.any() for gradient in gradients_of(whole))
+    tolerance = 1e-5 if device == CPU else 1e-3
+    for rows in (1, 5):
+        split = build_updater(manifest.with_budgets(Budgets(micro_batch_rows=rows)), device)
+        outcome = split.update(batch, 0)
+        torch.testing.assert_close(
+            gradients_of(split), gradients_of(whole), rtol=100 * tolerance, atol=tolerance
+        )
+        assert outcome.ids == expected.ids
+        assert outcome.priorities == pytest.approx(expected.priorities, abs=10 * tolerance)
+        assert outcome.statistics == pytest.approx(expected.statistics, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@on_images_and_vectors
+def test_n_updates_save_load_and_one_more_equal_n_plus_one(any_agent, env, device, tmp_path):
+    manifest = manifest_of(any_agent, env)
+    batch, checkpoints = batch_of(manifest), Checkpoints(tmp_path, manifest)
+    unbroken = build_updater(manifest, device)
+    for updates in range(3):
+        unbroken.update(batch, updates)
+    torch.rand(3)
+    checkpoints.save(state.capture(unbroken.objective, device), {}, updates=3)
+    unbroken.update(batch, 3)
+    expected = state.capture(unbroken.objective, device)
+
+    # Another seed, so that whatever the checkpoint lacks is different.
+    settings = manifest.settings
+    run = settings.run.model_copy(update={"seed": 1})
+    other = manifest.model_copy(update={"settings": settings.model_copy(update={"run": run})})
+    resumed = build_updater(other, device)
+    state.restore(resumed.objective, device, checkpoints.latest())
+    resumed.update(batch, 3)
+    exact = {"rtol": 0, "atol": 0} if device == CPU else {"rtol": 1e-3, "atol": 1e-4}
+    torch.testing.assert_close(state.capture(resumed.objective, device), expected, **exact)
+
+
+@on_images_and_vectors
+def test_acting_keeps_no_gradients_and_changes_no_weights(any_agent, env):
+    player = Player(manifest_of(any_agent, env))
+    before, saved = weights.snapshot(player.network.state_dict()), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
+        player.play(2)
+        envs = make_envs(player.manifest.settings.env, count=2, seed=0)
+        play_episodes(player.policy, envs, updates=1, max_steps=20)
+    assert not saved
+    torch.testing.assert_close(player.network.state_dict(), before, rtol=0, atol=0)
+
+
+@on_images_and_vectors
+def test_published_weights_are_all_that_an_actor_needs(any_agent, env):
+    manifest = manifest_of(any_agent, env)
+    updater = build_updater(manifest, CPU)
+    updater.update(batch_of(manifest), 0)
+    trained, copy = updater.objective.modules["network"], Player(manifest, seed=7).network
+    data = weights.encode(weights.snapshot(trained.state_dict()))
+    weights.load_into(copy, memoryview(bytearray(data)))
+    played = [Player(manifest, network).next_block() for network in (trained, copy)]
+    assert played[0] == played[1]
+
+
+def with_actions(kind):
+    env = gymnasium.make("Pendulum-v1" if kind == "continuous" else "CartPole-v1")
+    if kind == "other":
+        env.action_space = gymnasium.spaces.Tuple([env.action_space, gymnasium.spaces.Text(3)])
+    return env
+
+
+def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_agent):
+    for kind in {"discrete", "continuous", "other"} - set(find_agent(any_agent).action_kinds):
+        env = {"name": "tests.agents.test_conformance:with_actions", "kwargs": {"kind": kind}}
+        with pytest.raises(Refusal) as refusal:
+            resolve({"agent": any_agent, "env": env})
+        cause, _, fix = str(refusal.value).rpartition(". ")
+        assert any_agent in cause and type(with_actions(kind).action_space).__name__ in cause
+        able = [name for name, agent in BUILT_IN.items() if kind in agent.action_kinds]
+        assert all(name in fix for name in able or ["Wrap the environment"])
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("env", ["pong", IMAGES, VECTORS])
+def test_every_preset_is_valid(any_agent, preset, env):
+    manifest = resolve({"agent": any_agent, "env": env, "run": {"preset": preset}}).manifest
+    assert manifest.settings.run.preset == preset
+
+
+@pytest.mark.learn
+def test_a_whole_run_with_an_evaluator_finishes(any_agent, train):
+    settings = {"actor.evaluator": True, "actor.evaluation_seconds": 0}
+    run = train(any_agent, VECTORS, "--steps", "20k", *sets(settings))
+    assert run.finish() == 0, run.output
+    assert np.isfinite(evaluate(run.run_dir, "--best")["returns"]).all()
+
+
+LARGE_IMAGES = {"env.kwargs.shape": [240, 320, 3], "replay.min_steps": 500}
+
+
+@pytest.mark.learn
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "env",
+    [
+        ["pong", *sets({"replay.max_steps": "20k"})],
+        [IMAGES, *sets(LARGE_IMAGES | {"replay.max_steps": 2000})],
+    ],
+    ids=["pong", "large images"],
+)
+def test_the_plan_is_accurate(any_agent, env):
+    peaks = compare([any_agent, *env])
+    print(peaks)
+    assert all(is_accurate(*pair) for pair in peaks.values()), peaks
