@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
-import torch
 
 from rlfleet.actor.evaluation import play_episodes
 from rlfleet.agents import Situation
 from rlfleet.agents.agent57.bandit import Bandits
-from rlfleet.agents.agent57.policy import MetaController
+from rlfleet.agents.agent57.controller import MetaController
 from rlfleet.agents.agent57.settings import BanditSettings
 from rlfleet.agents.registry import agent_of
+from rlfleet.core.errors import Refusal
 from rlfleet.envs.factory import make_envs
 from tests.support.manifests import small_manifest
+from tests.support.pipeline import Player
 
 BOTH = np.arange(2)
 
@@ -64,30 +65,48 @@ def test_each_environment_moves_to_its_own_better_arm_and_follows_a_change():
         assert (np.mean(hits[100:], axis=0) > 0.4).all()
 
 
-@pytest.mark.parametrize(("name", "expected"), [("agent57", 3), ("ngu", 0)])
-def test_evaluation_plays_the_arm_that_did_best_in_practice_and_the_weights_say_which(
-    name, expected
-):
-    manifest = small_manifest("StayHome", agent={"name": name, "network": {"lstm_size": 0}})
-    agent = agent_of(manifest)
-    network = agent.network().requires_grad_(False)
+def only_arm_3_stays_home(name, **agent):
+    agent |= {"name": name, "network": {"lstm_size": 0}, "epsilon": 0}
+    manifest = small_manifest("StayHome", agent=agent)
+    network = agent_of(manifest).network().requires_grad_(False)
     for stream in network.values:
-        # Only arm 3 stays at home. The arms are the head's last inputs.
         for parameter in stream.head.parameters():
             parameter.zero_()
+        # The arms are the head's last inputs.
         stream.head.hidden.weight[-1, -8 + 3] = 1
         stream.head.advantages.weight[0, -1] = 2
         stream.head.advantages.bias[1] = 1
+    return manifest, network
 
-    def play(policy, **mode):
-        envs = make_envs(manifest.settings.env, count=5, seed=0)
-        return play_episodes(policy, envs, updates=1, **mode).returns
 
-    policy = agent.policy(network, np.random.default_rng(0))
-    assert policy.practises == (name == "agent57")
-    assert play(policy) == [0] * 5
-    play(policy, practising=True)
-    scored = play(policy)
-    assert scored == [20 if expected else 0] * 5
-    assert network.state_dict()["evaluation_arm"] == torch.tensor(expected)
-    assert play(agent.policy(network, np.random.default_rng(1))) == scored
+def test_actors_record_each_episode_after_the_warm_up_once_and_come_to_favour_the_better_arm():
+    player = Player(*only_arm_3_stays_home("agent57", bandit={"epsilon": 0}))
+    player.situation = Situation(np.zeros(2), updates=0)
+    player.play(2)
+    player.situation = Situation(np.zeros(2), updates=1)
+    player.play(21)
+    # Rows 21 to 41 are the second episode, which began in the warm-up.
+    episodes = len(player.history) // 21 - 2
+    counts, means = player.policy._chooser._env_bandits.tally(BOTH)
+    assert counts.tolist() == [[1, 1, 1, episodes - 7, 1, 1, 1, 1]] * 2 and episodes > 12
+    assert means.tolist() == [[0, 0, 0, 20, 0, 0, 0, 0]] * 2
+
+
+@pytest.mark.parametrize(("name", "arm", "score"), [("agent57", 3, 20), ("ngu", 0, 0)])
+def test_evaluation_plays_the_arm_that_did_best_in_practice(name, arm, score):
+    manifest, network = only_arm_3_stays_home(name)
+    agent, envs = agent_of(manifest), make_envs(manifest.settings.env, count=3, seed=0)
+    scores = play_episodes(agent.policy(network, np.random.default_rng(0)), envs, updates=1)
+    assert (scores.returns, scores.figures) == ([score] * 3, {"arm": arm})
+
+    kept = agent.network()
+    kept.load_state_dict(network.state_dict())
+    policy = agent.policy(kept, np.random.default_rng(1))
+    assert not policy.wants_practice()
+    assert play_episodes(policy, envs, updates=1) == scores
+
+
+@pytest.mark.parametrize("window", ["window", "evaluator_window"])
+def test_a_window_that_cannot_hold_every_arm_is_refused(window):
+    with pytest.raises(Refusal, match=f"Set agent.bandit.{window} to 40"):
+        small_manifest(agent={"name": "agent57", "bandit": {window: 8}})

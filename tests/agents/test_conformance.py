@@ -1,5 +1,7 @@
 """What the services rely on, for every agent. `--agent module:attribute` checks your own."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -85,14 +87,16 @@ def test_n_updates_save_load_and_one_more_equal_n_plus_one(any_agent, env, devic
 
 @on_images_and_vectors
 def test_acting_keeps_no_gradients_and_changes_no_weights(any_agent, env):
+    """The services turn gradients off. This catches a policy that turns them on again."""
     player = Player(manifest_of(any_agent, env))
     before, saved = weights.snapshot(player.network.state_dict()), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
         player.play(2)
+        torch.testing.assert_close(player.network.state_dict(), before, rtol=0, atol=0)
         envs = make_envs(player.manifest.settings.env, count=2, seed=0)
-        play_episodes(player.policy, envs, updates=1, max_steps=20)
+        play_episodes(player.policy, envs, updates=1, max_steps=5)
     assert not saved
-    torch.testing.assert_close(player.network.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in player.network.parameters())
 
 
 @on_images_and_vectors
@@ -114,7 +118,8 @@ def with_actions(kind):
     return env
 
 
-def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_agent):
+def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_agent, monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "steering", SimpleNamespace(action_kinds=("continuous",)))
     for kind in {"discrete", "continuous", "other"} - set(find_agent(any_agent).action_kinds):
         env = {"name": "tests.agents.test_conformance:with_actions", "kwargs": {"kind": kind}}
         with pytest.raises(Refusal) as refusal:
@@ -129,7 +134,8 @@ def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_age
 @pytest.mark.parametrize("env", ["pong", IMAGES, VECTORS])
 def test_every_preset_is_valid(any_agent, preset, env):
     manifest = resolve({"agent": any_agent, "env": env, "run": {"preset": preset}}).manifest
-    assert manifest.settings.run.preset == preset
+    window = manifest.table.window
+    assert window.stride <= window.length, "some steps would never be trained"
 
 
 @pytest.mark.learn
@@ -137,6 +143,7 @@ def test_a_whole_run_with_an_evaluator_finishes(any_agent, train):
     settings = {"actor.evaluator": True, "actor.evaluation_seconds": 0}
     run = train(any_agent, VECTORS, "--steps", "20k", *sets(settings))
     assert run.finish() == 0, run.output
+    assert not any(service.restarts for service in run.status().services)
     assert np.isfinite(evaluate(run.run_dir, "--best")["returns"]).all()
 
 

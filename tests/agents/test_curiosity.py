@@ -1,17 +1,20 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlfleet.agents.ngu.curiosity import Curiosity, SteadyEmbedding
-from rlfleet.agents.ngu.episodic import EpisodicMemory
+from rlfleet.agents import Reducer
+from rlfleet.agents.ngu import episodic
+from rlfleet.agents.ngu.curiosity import Curiosity, NoveltyScales, SteadyEmbedding
 from rlfleet.agents.ngu.settings import CuriositySettings
 from rlfleet.agents.registry import agent_of
 from rlfleet.learner.building import build_updater
 from rlfleet.nets.weights import snapshot
 from tests.support.manifests import small_manifest
-from tests.support.pipeline import some_batch
+from tests.support.pipeline import Player, every_item, some_batch
 from tests.support.scene import FRAMES, Scene
 
 
@@ -21,17 +24,24 @@ def network():
     return agent_of(small_manifest(agent={"name": "ngu"})).network().requires_grad_(False)
 
 
+def curiosity_of(network, **settings):
+    settings = CuriositySettings(**settings)
+    return Curiosity(network, settings, NoveltyScales(settings), envs=1)
+
+
 def flags(*values):
     return torch.tensor(values, dtype=torch.bool)
 
 
-@given(st.integers(0, 999), st.integers(1, 12), st.sampled_from([0, 1000]))
-def test_the_memory_finds_the_nearest_of_its_own_episodes_latest(seed, capacity, offset):
-    rng, memory, seen = np.random.default_rng(seed), EpisodicMemory(3, capacity, 4), [[], [], []]
+@given(st.integers(0, 999), st.integers(1, 12), st.sampled_from([0, 1000]), st.integers(1, 12))
+def test_the_memory_finds_the_nearest_of_its_own_episodes_latest(seed, capacity, offset, shared):
+    rng, seen = np.random.default_rng(seed), [[], [], []]
+    memory = episodic.EpisodicMemory(3, capacity, 4)
     for step in range(25):
         points = np.float32(offset + rng.integers(4, size=(3, 4)) / 8)
         first = (rng.random(3) < 0.1) | (step == 0)
-        found = memory.visit(torch.from_numpy(points), torch.from_numpy(first), 3).numpy()
+        with patch.object(episodic, "SHARED_SEARCH_STEPS", shared):
+            found = memory.visit(torch.from_numpy(points), torch.from_numpy(first), 3).numpy()
         for env, point in enumerate(points):
             seen[env] = [] if first[env] else seen[env][-capacity:]
             expected = sorted(((point - earlier) ** 2).sum() for earlier in seen[env])[:3]
@@ -40,7 +50,7 @@ def test_the_memory_finds_the_nearest_of_its_own_episodes_latest(seed, capacity,
 
 
 def test_a_first_step_pays_nothing_a_new_place_much_and_a_known_one_little(network):
-    curiosity = Curiosity(network, CuriositySettings(max_modulator=1), envs=1)
+    curiosity = curiosity_of(network, max_modulator=1)
     a, b, c = torch.eye(3)[:, None, None]
     path = [(a, True), (b, False), (c, False), (b, False), (b, False), (c, True), (b, False)]
     rewards = [curiosity.rewards([x], flags(first), 0).item() for x, first in path]
@@ -51,7 +61,7 @@ def test_a_first_step_pays_nothing_a_new_place_much_and_a_known_one_little(netwo
 
 def test_lifelong_novelty_multiplies_episodic_novelty(network):
     def last_reward(max_modulator):
-        curiosity = Curiosity(network, CuriositySettings(max_modulator=max_modulator), envs=1)
+        curiosity = curiosity_of(network, max_modulator=max_modulator)
         torch.manual_seed(1)
         for step in range(100):
             curiosity.rewards([torch.rand(1, 1, 3)], flags(step == 0), 0)
@@ -62,7 +72,7 @@ def test_lifelong_novelty_multiplies_episodic_novelty(network):
 
 def test_an_episode_keeps_its_embedding_and_a_later_one_gets_the_new(network):
     source, observations = network.inverse_dynamics.embedding, [torch.ones(1, 2, 3)]
-    embed = SteadyEmbedding(source, envs=2)
+    embed = SteadyEmbedding(source, envs=2, most_steps=4)
     start, updates = embed(observations, flags(1, 1), 0), 0
 
     def ages_after_an_update(*first):
@@ -74,8 +84,28 @@ def test_an_episode_keeps_its_embedding_and_a_later_one_gets_the_new(network):
     assert ages_after_an_update(0, 0) == [0, 0]
     assert ages_after_an_update(1, 0) == [2, 0]
     assert ages_after_an_update(1, 0) == [2, 0]
-    assert ages_after_an_update(0, 1) == [2, 4]
+    # The second episode has now lasted too long.
+    assert ages_after_an_update(0, 0) == [2, 4]
     assert ages_after_an_update(1, 1) == [5, 5]
+
+
+def test_an_overflow_costs_only_its_own_steps_reward(network):
+    curiosity = curiosity_of(network)
+    rewards = [curiosity.rewards([torch.rand(1, 1, 3)], flags(t == 0), 0) for t in range(5)]
+    rewards.append(curiosity.rewards([torch.full((1, 1, 3), 1e30)], flags(False), 0))
+    rewards += [curiosity.rewards([torch.rand(1, 1, 3)], flags(False), 0) for _ in range(5)]
+    assert np.isfinite(rewards).all() and min(rewards[-5:]) > 0
+
+
+def test_a_new_scale_of_the_images_is_not_paid_as_novelty():
+    player = Player(small_manifest("Catch", agent={"name": "ngu"}))
+    batch = every_item(player.manifest, player.play(3))
+    player.agent.objective(player.network).prepare(batch, 0, Reducer())
+    with torch.no_grad():
+        player.network.preprocessor.images[0].scale *= 20
+    player.play(1)
+    rewards = np.array([decision.extras["intrinsic"] for _, decision in player.history])
+    assert not rewards[48].any() and rewards[48:].mean() < 2 * rewards[:48].mean()
 
 
 def test_training_lowers_the_actors_error_tells_the_action_and_leaves_the_random_network():

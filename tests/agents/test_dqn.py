@@ -5,8 +5,9 @@ import torch
 from rlfleet.agents import Situation
 from rlfleet.learner.building import build_updater
 from rlfleet.rl.rescaling import rescale, unrescale
+from rlfleet.wire.v1 import replay_pb2 as pb
 from tests.support.manifests import small_manifest
-from tests.support.pipeline import Player, places, some_batch
+from tests.support.pipeline import Player, insert_request, open_exchange, places, some_batch
 from tests.support.scene import Scene
 
 
@@ -89,8 +90,18 @@ def test_without_actor_priorities_new_items_get_the_largest_seen():
     assert {priority for *_, priority in places(manifest, blocks)} == {largest}
 
 
-def test_priorities_and_the_ladder_can_be_switched_off():
-    scene = Scene("dqn", priority_exponent=0, epsilon=0.1, epsilon_spread=0)
+def test_without_priorities_every_item_is_as_likely():
+    def probabilities(exponent):
+        manifest = small_manifest("Noise", agent={"name": "dqn", "priority_exponent": exponent})
+        exchange = open_exchange(manifest)
+        exchange.insert(insert_request(manifest, Player(manifest).next_block()))
+        return set(exchange.sample(pb.SampleRequest(items=8))[0].probability)
+
+    assert len(probabilities(0)) == 1 < len(probabilities(0.6))
+
+
+def test_without_the_ladder_every_environment_explores_alike_and_counts():
+    policy = Scene("dqn", epsilon=0.1, epsilon_spread=0).player.policy
     situation = Situation(np.linspace(0, 1, 4), updates=1)
-    assert scene.manifest.table.priority_exponent == 0
-    assert scene.player.policy.figures(situation) == {"epsilon_min": 0.1, "epsilon_max": 0.1}
+    assert policy.figures(situation) == {"epsilon_min": 0.1, "epsilon_max": 0.1}
+    assert all(policy.end_episode(env, 0, situation) for env in range(4))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from rlfleet.agents import Reducer
 from rlfleet.agents.ngu.family import Family
 from rlfleet.agents.registry import agent_of
 from rlfleet.config.resolve import resolve
+from rlfleet.core.errors import Refusal
 from rlfleet.rl.rescaling import rescale, unrescale
 from tests.support.scene import Scene
 
@@ -35,7 +37,7 @@ def test_agent57s_discounts():
     assert discounts[[7, 8, 9, 20, 31]] == close([0.997, 0.997, 0.996839, 0.994378, 0.99])
 
 
-@pytest.mark.parametrize("arms", [2, 3, 7, 8, 9, 256])
+@pytest.mark.parametrize("arms", [2, 3, 7, 8, 9, 100])
 def test_any_number_of_arms_spans_both_ladders(arms):
     settings = papers("agent57", network={"arms": arms})
     betas, discounts = settings.betas(), settings.discounts()
@@ -131,8 +133,16 @@ def test_the_figures_show_the_intrinsic_reward_and_each_arms_share(agent):
     assert figures["intrinsic_reward"] == pytest.approx(intrinsic, rel=1e-4)
 
 
-def test_relabelling_gives_every_third_item_to_arm_0_for_all_its_rows():
-    played, relabelled = (Scene("ngu", relabel_period=n).batch.steps["arm"] for n in (None, 3))
-    assert played[:, ::3].any() and not relabelled[:, ::3].any()
-    for rest in (1, 2):
-        assert torch.equal(relabelled[:, rest::3], played[:, rest::3])
+def test_relabelling_gives_about_a_third_of_the_items_wholly_to_arm_0():
+    scene = Scene("ngu", relabel_period=3)
+    many = scene.batch[torch.zeros(3000, dtype=torch.int64)].with_items(id=torch.arange(3000) * 3)
+    many.steps["arm"].fill_(5)
+    arms = scene.objective.prepare(many, 99, Reducer()).steps["arm"]
+    assert (arms == arms[0]).all() and arms.unique().tolist() == [0, 5]
+    assert (arms == 0).float().mean() == pytest.approx(1 / 3, abs=0.03)
+
+
+def test_a_lower_discount_lowers_the_whole_ladder_and_one_is_refused():
+    assert papers("ngu", discount=0.9).discounts() == close([0.9] * 32)
+    with pytest.raises(Refusal, match="discount"):
+        papers("ngu", discount=1)

@@ -32,9 +32,11 @@ def learn(env, updates, **agent):
     return player
 
 
-def test_a_time_limit_is_not_learned_as_an_end():
-    player = learn("EndlessReward", 300, discount=0.9)
-    values = [decision.extras["q_best"] for _, decision in player.history[-11:]]
+@pytest.mark.parametrize("agent", ["dqn", "r2d2", "agent57"])
+def test_a_time_limit_is_not_learned_as_an_end(agent):
+    player = learn("EndlessReward", 300, name=agent, discount=0.9)
+    extras = [decision.extras for _, decision in player.history[-11:]]
+    values = [step.get("q_best", step["q_taken"]).ravel() for step in extras]
     # h(1 / (1 - 0.9)) at every step. Were the limit a terminal, the last would be h(1) = 0.41.
     assert [value[0] for value in values] == pytest.approx([2.326625] * 11, abs=0.05)
 

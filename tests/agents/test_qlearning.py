@@ -7,6 +7,7 @@ import torch
 from rlfleet.agents import Reducer, Situation
 from rlfleet.agents.registry import agent_of
 from rlfleet.config.resolve import resolve
+from rlfleet.core.trees import flatten
 from tests.support.scene import FRAMES, Scene
 
 WINDOWS = [(0, 4, 4), (1, 8, 4), (4, 6, 2), (5, 6, 3), (3, 1, 1)]
@@ -39,6 +40,35 @@ PARAMETERS = {
 def test_the_papers_network_has_the_papers_shape(agent):
     manifest = resolve({"agent": agent, "env": "pong", "run": {"preset": "paper"}}).manifest
     assert sum(p.numel() for p in agent_of(manifest).network().parameters()) == PARAMETERS[agent]
+
+
+PUBLISHED = {
+    "agent.batch_size": (512, 64, 64, 64),
+    "agent.discount": (0.99, 0.997, 0.997, 0.997),
+    "agent.n_step": (3, 5, None, None),
+    "agent.trace_decay": (None, None, 0.95, 0.95),
+    "agent.sequence_length": (None, 80, 80, 160),
+    "agent.sequence_stride": (None, 40, 40, 80),
+    "agent.priority_exponent": (0.6, 0.9, 0.9, 0.9),
+    "agent.importance_exponent": (0.4, 0.6, 0.6, 0),
+    "agent.learning_rate": (6.25e-5, 1e-4, 1e-4, 1e-4),
+    "agent.target_period": (2500, 2500, 1500, 1500),
+    "agent.clip_rewards": (True, False, False, False),
+    "agent.curiosity.memory_size": (None, None, 30_000, 30_000),
+    "agent.relabel_period": (None, None, None, None),
+    "agent.bandit.window": (None, None, None, 160),
+    "env.kwargs.terminal_on_life_loss": (True, False, False, False),
+    "replay.max_steps": (2e6, 4e6, 5e6, 5e6),
+}
+
+
+def test_the_paper_presets_have_the_published_values():
+    papers = [
+        resolve({"agent": agent, "env": "pong", "run": {"preset": "paper"}}).manifest.settings
+        for agent in PARAMETERS
+    ]
+    values = [flatten(settings.model_dump()) for settings in papers]
+    assert {key: tuple(flat.get(key) for flat in values) for key in PUBLISHED} == PUBLISHED
 
 
 @recurrent_agents
@@ -149,6 +179,8 @@ def test_a_new_episode_owes_nothing_to_the_last_and_leaves_other_environments_al
     scene = Scene(agent)
     policy, history = scene.player.policy, [step for step, _ in scene.player.history]
     situation = Situation(np.ones(2), updates=1, evaluating=True)
+    if agent == "agent57":
+        scene.network.evaluation_arm.fill_(5)
     row = next(
         t for t, step in enumerate(history) if step.first.tolist() == [True, False] and t > 2
     )

@@ -88,3 +88,12 @@ def test_an_action_out_of_range_raises_where_ale_would_hang():
 def test_human_normalized_scores():
     assert human_normalized("pong", 20.67) == pytest.approx(1.171955, abs=1e-5)
     assert human_normalized("CartPole-v1", 500) is None
+
+
+def test_a_second_reset_starts_other_games_that_follow_from_the_seed():
+    def two_games():
+        envs = make_envs(EnvSettings(name="seaquest"), count=3, seed=1)
+        return np.stack([envs.reset().observations["screen"] for _ in range(2)])
+
+    games = two_games()
+    assert not np.array_equal(*games) and np.array_equal(games, two_games())

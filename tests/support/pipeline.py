@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from rlfleet.actor.episodes import EpisodeReturns
 from rlfleet.actor.writer import Writer
 from rlfleet.agents import Situation
 from rlfleet.agents.registry import agent_of
@@ -45,12 +46,14 @@ class Player:
         self.envs = make_envs(manifest.settings.env, count=count, seed=seed)
         self.writer = Writer(manifest.table, count, self.policy.first_priorities)
         self.situation = Situation(np.zeros(count), updates=1)
-        self.history = []
+        self.history, self._returns = [], EpisodeReturns(count)
         self._state, self._step = self.policy.initial_state(count), self.envs.reset()
 
     @torch.no_grad()
     def next_block(self):
         while True:
+            for env, episode_return in self._returns.add(self._step):
+                self.policy.end_episode(env, episode_return, self.situation)
             decision = self.policy.act(self._step, self._state, self.situation)
             self.history.append((self._step, decision))
             block = self.writer.append(self._step, decision.actions, decision.extras)

@@ -1,7 +1,7 @@
 """Playing whole episodes with the evaluation policy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ class Scores:
     returns: list[float]
     capped: int
     """Episodes cut short at the step limit."""
+    figures: dict[str, float]
+    """What the policy says of how it played."""
 
 
 @torch.inference_mode()
@@ -26,12 +28,24 @@ def play_episodes(
     envs: VectorEnv,
     *,
     updates: int,
-    practising: bool = False,
     max_steps: int = DEFAULT_MAX_EPISODE_STEPS,
     on_step: Callable[[], None] = lambda: None,
 ) -> Scores:
-    """One episode in each environment. Taking the first few to end would favour short ones."""
-    situation = Situation(np.ones(envs.count), updates, evaluating=True, practising=practising)
+    """One scored episode in each environment, after any practice that the policy wants."""
+    situation = Situation(np.ones(envs.count), updates, evaluating=True)
+    while policy.wants_practice():
+        _play_round(policy, envs, replace(situation, practising=True), max_steps, on_step)
+    return _play_round(policy, envs, situation, max_steps, on_step)
+
+
+def _play_round(
+    policy: Policy[Any],
+    envs: VectorEnv,
+    situation: Situation,
+    max_steps: int,
+    on_step: Callable[[], None],
+) -> Scores:
+    """Each environment's first episode. Taking the first few to end would favour short ones."""
     tally = EpisodeReturns(envs.count)
     finished: dict[int, float] = {}
     state, step = policy.initial_state(envs.count), envs.reset()
@@ -49,4 +63,5 @@ def play_episodes(
     for env in capped:
         finished[env] = float(tally.running[env])
         policy.end_episode(env, finished[env], situation)
-    return Scores([finished[env] for env in range(envs.count)], len(capped))
+    returns = [finished[env] for env in range(envs.count)]
+    return Scores(returns, len(capped), policy.figures(situation))

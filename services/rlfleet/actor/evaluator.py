@@ -63,8 +63,6 @@ def _play(
         member.service.pulse.expect(manifest.settings.env.timeout_seconds, envs.whereabouts)
         member.tick()
 
-    if policy.practises:
-        play_episodes(policy, envs, updates=updates, practising=True, on_step=on_step)
     return fmean(play_episodes(policy, envs, updates=updates, on_step=on_step).returns)
 
 

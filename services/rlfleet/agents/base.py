@@ -56,9 +56,6 @@ class Decision(Generic[StateT]):
 class Policy(ABC, Generic[StateT]):
     """Acts for a vector of environments. It is always called without gradients."""
 
-    practises: ClassVar[bool] = False
-    """The evaluator plays a round of practice before each round that it scores."""
-
     @abstractmethod
     def initial_state(self, envs: int) -> StateT: ...
 
@@ -78,8 +75,15 @@ class Policy(ABC, Generic[StateT]):
         """Returns whether the episode measures the policy, rather than its exploration."""
         return True
 
+    def wants_practice(self) -> bool:
+        """Before weights are scored, unscored episodes are played for as long as this holds."""
+        return False
+
     def figures(self, situation: Situation) -> dict[str, float]:
-        """A few numbers for the actor's status and metrics. `name/3` is one of a numbered set."""
+        """A few numbers for an actor's status and metrics, or to go with a score.
+
+        `name/3` is one of a numbered set.
+        """
         return {}
 
 

@@ -5,6 +5,7 @@ import logging
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean, pstdev
+from typing import TYPE_CHECKING
 
 import click
 import numpy as np
@@ -16,6 +17,9 @@ from rlfleet.core.run_folder import RunFolder
 from rlfleet.envs.scores import human_normalized
 from rlfleet.runtime.limits import usable_cpus
 
+if TYPE_CHECKING:
+    from rlfleet.actor.evaluation import Scores
+
 _ENVS_AT_ONCE = 32
 
 
@@ -26,7 +30,8 @@ def evaluate_run(
     folder = RunFolder(run_dir)
     manifest = folder.require_manifest()
     with only_our_output():
-        returns, capped, updates = _play(folder, manifest, episodes, seed, max_steps, best)
+        scores, updates = _play(folder, manifest, episodes, seed, max_steps, best)
+    returns, capped = scores.returns, scores.capped
     mean, spread = fmean(returns), pstdev(returns)
     normalized = human_normalized(manifest.settings.env.name, mean)
     if as_json:
@@ -37,10 +42,12 @@ def evaluate_run(
             "human_normalized": normalized,
             "capped_episodes": capped,
             "updates": updates,
+            "policy": scores.figures,
         }
         click.echo(json.dumps(result))
         return
-    click.echo(f"Returns after {updates:,} updates: {', '.join(f'{x:g}' for x in returns)}")
+    how = "".join(f", with {name} {value:g}" for name, value in scores.figures.items())
+    click.echo(f"Returns after {updates:,} updates{how}: {', '.join(f'{x:g}' for x in returns)}")
     human = "" if normalized is None else f", human-normalised {normalized:.0%}"
     click.echo(f"Mean {mean:.2f}, standard deviation {spread:.2f}{human}")
     if capped:
@@ -51,11 +58,11 @@ def evaluate_run(
 
 def _play(
     folder: RunFolder, manifest: Manifest, episodes: int, seed: int, max_steps: int, best: bool
-) -> tuple[list[float], int, int]:
-    """The returns, how many episodes were cut short, and the checkpoint's updates."""
+) -> tuple["Scores", int]:
+    """The scores, and the checkpoint's updates."""
     import torch
 
-    from rlfleet.actor.evaluation import play_episodes
+    from rlfleet.actor.evaluation import Scores, play_episodes
     from rlfleet.agents.registry import agent_of
     from rlfleet.envs.factory import make_envs, probe
     from rlfleet.learner.checkpoints import NETWORK_PREFIX, Checkpoints
@@ -77,14 +84,13 @@ def _play(
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     returns: list[float] = []
-    capped = 0
+    capped, policy = 0, agent.policy(network, rng)
     while len(returns) < episodes:
         count, env_seed = min(_ENVS_AT_ONCE, episodes - len(returns)), int(rng.integers(2**31))
         with closing(
             make_envs(settings, count=count, seed=env_seed, threads=usable_cpus())
         ) as envs:
-            policy = agent.policy(network, rng)
             scores = play_episodes(policy, envs, updates=updates, max_steps=max_steps)
         returns += scores.returns
         capped += scores.capped
-    return returns, capped, updates
+    return Scores(returns, capped, scores.figures), updates

@@ -11,6 +11,7 @@ Preset = Literal["fast", "paper"]
 PositiveCount = Annotated[Count, Field(ge=1)]
 PositiveSize = Annotated[Size, Field(ge=1)]
 PositiveNumber = Annotated[Number, Field(gt=0)]
+NonNegativeNumber = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 
 
@@ -53,7 +54,7 @@ class ActorSettings(Section):
     """Run an evaluator beside a local run."""
     evaluation_episodes: Annotated[Count, Field(ge=1, le=1024)] = 5
     """Episodes in each of the evaluator's scores."""
-    evaluation_seconds: Annotated[Number, Field(ge=0)] = 30
+    evaluation_seconds: NonNegativeNumber = 30
     """The evaluator's rest between two scores."""
 
 

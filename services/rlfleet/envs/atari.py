@@ -47,6 +47,7 @@ class AtariEnvs(VectorEnv):
         self.count = count
         self._game = game
         self._watch_lives = protocol.terminal_on_life_loss
+        self._seeds: Array | None
         self._seeds = np.random.default_rng(seed).integers(2**31 - 1, size=count, dtype=np.int32)
         self._lives = np.zeros(count, np.int32)
         self._last = np.zeros(count, bool)
@@ -54,7 +55,8 @@ class AtariEnvs(VectorEnv):
     def reset(self) -> Step:
         frames: Array
         frames, info = self._ale.reset(seed=self._seeds)
-        self._lives = info["lives"]
+        # A second reset starts other games.
+        self._seeds, self._lives = None, info["lives"]
         self._last = np.zeros(self.count, bool)
         reward = np.zeros(self.count, np.float32)
         return Step(self._observations(frames), reward, self._last, ~self._last, self._last)

@@ -94,6 +94,11 @@ class Preprocessor(nn.Module):
     def image_inputs(self) -> list[ImageInput]:
         return [image for image in self.images if isinstance(image, ImageInput)]
 
+    @property
+    def calibration(self) -> float:
+        """Changes whenever `calibrate` has changed the output."""
+        return sum(image.count.item() for image in self.image_inputs)
+
     def forward(self, observations: Mapping[str, Tensor]) -> list[Tensor]:
         """Each image, then all vectors joined in one. Every tensor starts with [T, B]."""
         inputs = [

@@ -94,7 +94,7 @@ def _key(manifest: Manifest) -> str:
     learner = manifest.settings.learner
     facts = [
         manifest.fingerprint(),
-        manifest.table.batch_size,
+        manifest.settings.agent,
         manifest.settings.actor.envs,
         bool(manifest.settings.replay.redis_url),
         [learner.device, learner.precision, learner.micro_batch_rows],

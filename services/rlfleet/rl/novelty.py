@@ -24,6 +24,8 @@ class RunningMoments:
     variance: float = 0.0
 
     def add(self, values: Floats) -> None:
+        """Only finite values count, since one other would spoil the moments for ever."""
+        values = values[np.isfinite(values)]
         if not values.size:
             return
         self.count = max(values.size, min(self.count + values.size, self.window))
@@ -35,7 +37,7 @@ class RunningMoments:
 
 def episodic_rewards(distances: Floats, mean_distance: float) -> Floats:
     """From squared distances to the nearest neighbours, [B, k], infinite where there is none."""
-    relative = distances / max(mean_distance, _SMALLEST_MEAN_DISTANCE)
+    relative = distances.astype(np.float64) / max(mean_distance, _SMALLEST_MEAN_DISTANCE)
     kernel = _KERNEL_EPSILON / (np.maximum(relative - _CLUSTER_DISTANCE, 0) + _KERNEL_EPSILON)
     similarity = np.sqrt(kernel.sum(-1)) + _PSEUDO_COUNT
     is_paid = np.isfinite(distances).any(-1) & (similarity <= _MAX_SIMILARITY)
@@ -46,5 +48,5 @@ def lifelong_modulators(errors: Floats, moments: RunningMoments, *, largest: flo
     """From 1, for a prediction error that is usual or smaller, to `largest`."""
     if moments.variance <= 0:
         return np.ones_like(errors)
-    modulators: Floats = np.clip(1 + (errors - moments.mean) / moments.variance**0.5, 1, largest)
-    return modulators
+    surprises = (errors.astype(np.float64) - moments.mean) / moments.variance**0.5
+    return np.where(np.isfinite(surprises), np.clip(1 + surprises, 1, largest), 1.0)

@@ -26,7 +26,8 @@ class Agent57(NGU[Agent57Settings]):
         return PRESETS[name][kind]
 
     def policy(self, network: NGUNetwork, rng: np.random.Generator) -> Policy[Any]:
-        from rlfleet.agents.agent57.policy import Agent57Policy, MetaController
+        from rlfleet.agents.agent57.controller import MetaController
+        from rlfleet.agents.ngu.policy import NGUPolicy
 
         controller = MetaController(network, self.settings.bandit, rng)
-        return Agent57Policy(network, self.settings, self.env, rng, controller)
+        return NGUPolicy(network, self.settings, self.env, rng, controller)

@@ -29,6 +29,9 @@ class Bandits:
         self._played[bandit, slot], self._returns[bandit, slot] = arm, episode_return
         self._episodes[bandit] += 1
 
+    def has_tried_all(self, bandit: int) -> bool:
+        return bool(self._episodes[bandit] >= self._arms)
+
     def choose(self, bandits: Indices, first_arms: Indices) -> Indices:
         """Each begins by playing every arm in turn, starting from its entry in `first_arms`."""
         scores, episodes = self.scores(bandits), self._episodes[bandits]

@@ -9,7 +9,7 @@ PRESETS = extended(
         "agent": {
             "network": {"separate_values": True},
             "beta": 0.1,
-            "bandit": {"evaluator_window": 160},
+            "bandit": {"evaluator_window": 40, "evaluator_epsilon": 0.2},
         }
     },
     paper={

@@ -1,13 +1,13 @@
 """Agent57's own settings."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rlfleet.agents.ngu.settings import NGUSettings, NonNegative
-from rlfleet.core.settings import Section, Share
+from rlfleet.agents.ngu.settings import Discount, NGUSettings
+from rlfleet.core.settings import NonNegativeNumber, Section, Share
 from rlfleet.core.units import Count
 from rlfleet.rl.families import discount_ladder, two_part_discount_ladder
 
@@ -22,7 +22,7 @@ class BanditSettings(Section):
     """The latest episodes that the bandit of each environment remembers."""
     epsilon: Share = 0.5
     """How often it plays a random arm."""
-    bonus: NonNegative = 1
+    bonus: NonNegativeNumber = 1
     """What an arm that has been played once gets on top of its return."""
     evaluator_window: Episodes = 3600
     """The same as `window`, for the evaluator's bandit."""
@@ -33,14 +33,26 @@ class BanditSettings(Section):
 class Agent57Settings(NGUSettings):
     bandit: BanditSettings = BanditSettings()
 
-    first_discount: Share | None = None
+    first_discount: Discount | None = None
     """Arm 0's gamma, if it is not `discount`. The first quarter of the arms fall from it to
     `discount`."""
 
+    @model_validator(mode="after")
+    def _windows_hold_every_arm(self) -> Self:
+        for name in ("window", "evaluator_window"):
+            if getattr(self.bandit, name) <= self.network.arms:
+                raise ValueError(
+                    f"bandit.{name} must be more than network.arms ({self.network.arms}), or the "
+                    f"bandit would only ever try the arms in turn. Set agent.bandit.{name} to "
+                    f"{5 * self.network.arms} or so"
+                )
+        return self
+
     def discounts(self) -> NDArray[np.float64]:
-        arms, first, last = self.network.arms, self.first_discount, self.last_discount
+        arms, first, middle = self.network.arms, self.first_discount, self.discount
         if first is None:
             return super().discounts()
+        last = min(middle, self.last_discount)
         if arms < _FEWEST_ARMS_FOR_TWO_PARTS:
             return discount_ladder(arms, first=first, last=last)
-        return two_part_discount_ladder(arms, first=first, middle=self.discount, last=last)
+        return two_part_discount_ladder(arms, first=first, middle=middle, last=last)

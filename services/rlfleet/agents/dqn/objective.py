@@ -44,7 +44,7 @@ class DQNObjective(QObjective[DQNSettings, DQNNetwork]):
         losses = squared_part * (sizes - squared_part / 2) * part.items["weight"]
         priorities = sizes.detach()
         self._priorities.append(priorities)
-        return Loss(losses, priorities, {"q": q_taken.detach(), "td_error": priorities})
+        return Loss(losses, priorities, {"q": q_taken.detach(), "priority": priorities})
 
     def after_step(self, updates: int) -> None:
         if self._priorities and not self._settings.actor_priorities:

@@ -23,6 +23,7 @@ PRESETS = extended(
             "priority_exponent": 0.6,
             "importance_exponent": 0.4,
         },
+        "run": {"steps": 5_700_000_000},
         "actor": {"weights_period": 100},
         "replay": {"min_steps": 50_000, "max_steps": 2_000_000},
     },

@@ -11,7 +11,8 @@ from rlfleet.core.units import Count
 
 class DQNNetworkSettings(QNetworkSettings):
     dense_encoder: bool = False
-    """End the encoder with a layer of `features` units. Otherwise the head reads the torso."""
+    """End the encoder with a hidden layer. Otherwise the head reads the torso, and `features` and
+    `layer_norm` have no effect."""
     dueling: bool = True
     """Make Q-values from a state value and advantages."""
     rescale_values: bool = False

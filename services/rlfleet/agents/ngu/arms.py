@@ -14,6 +14,8 @@ class ArmChooser(Protocol):
 
     def record(self, env: int, arm: int, episode_return: float, situation: Situation) -> None: ...
 
+    def wants_practice(self) -> bool: ...
+
 
 class UniformArms:
     """A draw for each episode, so that every arm is trained however few environments there are."""
@@ -28,3 +30,6 @@ class UniformArms:
 
     def record(self, env: int, arm: int, episode_return: float, situation: Situation) -> None:
         pass
+
+    def wants_practice(self) -> bool:
+        return False

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# Episodes up to this long are searched together. A longer one is not allowed to slow them all.
+SHARED_SEARCH_STEPS = 2048
+
 
 class EpisodicMemory:
     """One ring of embeddings for each environment. All is allocated at the start."""
@@ -33,10 +36,18 @@ class EpisodicMemory:
         return distances
 
     def _nearest(self, points: Tensor, neighbours: int) -> Tensor:
-        filled = min(int(self._counts.max()), self._capacity)
-        rings, norms = self._rings[:, :filled], self._squared_norms[:, None, :filled]
+        filled = self._counts.clamp(max=self._capacity)
+        shared = min(int(filled.max()), max(SHARED_SEARCH_STEPS, neighbours))
+        distances = self._search(points, slice(None), shared, neighbours)
+        for env in (filled > shared).nonzero()[:, 0].tolist():
+            alone = slice(env, env + 1)
+            distances[alone] = self._search(points, alone, int(filled[env]), neighbours)
+        return distances
+
+    def _search(self, points: Tensor, envs: slice, length: int, neighbours: int) -> Tensor:
+        rings, queries = self._rings[envs, :length], points[envs, None]
         # One matrix product ranks them, but rounding spoils its smallest distances.
-        ranks = torch.baddbmm(norms, points[:, None], rings.mT, alpha=-2)[:, 0]
-        ranks, slots = ranks.topk(min(neighbours, filled), largest=False, sorted=False)
-        distances = (rings[self._envs[:, None], slots] - points[:, None]).square_().sum(-1)
+        ranks = torch.baddbmm(self._squared_norms[envs, None, :length], queries, rings.mT, alpha=-2)
+        ranks, slots = ranks[:, 0].topk(min(neighbours, length), largest=False, sorted=False)
+        distances = (rings[self._envs[: len(rings), None], slots] - queries).square_().sum(-1)
         return distances.masked_fill_(ranks.isinf(), torch.inf)

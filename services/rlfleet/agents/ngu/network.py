@@ -37,7 +37,7 @@ class InverseDynamics(nn.Module):
 
 class NGUNetwork(nn.Module):
     evaluation_arm: Tensor
-    """Zero, except in weights that an evaluator has scored with an arm of its own choice."""
+    """The arm that these very weights were scored with. The learner leaves it at -1."""
 
     def __init__(self, env: EnvSpec, settings: NGUNetworkSettings) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class NGUNetwork(nn.Module):
         )
         self.inverse_dynamics = InverseDynamics(self.preprocessor, settings, actions)
         self.distillation = RandomDistillation(self.preprocessor, settings, settings.novelty_size)
-        self.register_buffer("evaluation_arm", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("evaluation_arm", torch.tensor(-1))
 
     def inputs(
         self,

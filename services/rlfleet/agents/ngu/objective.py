@@ -15,6 +15,9 @@ from rlfleet.agents.qlearning.objective import QObjective, of_actions
 from rlfleet.agents.qlearning.sequences import Sequences
 from rlfleet.core.table import Window
 
+# As a fraction of 2**32.
+_GOLDEN_RATIO = 0x9E3779B9
+
 
 class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
     def __init__(self, network: NGUNetwork, settings: NGUSettings, window: Window) -> None:
@@ -37,8 +40,10 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
 
     def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
         if period := self._settings.relabel_period:
-            # By id, so that an item's priority always speaks of the same arm.
-            arms = batch.steps["arm"].masked_fill(batch.items["id"] % period == 0, 0)
+            # An item always trains the same arm, so its priority keeps its meaning. Plain ids would
+            # pick the same environments again and again.
+            scrambled = (batch.items["id"] * _GOLDEN_RATIO >> 16) & 0xFFFF
+            arms = batch.steps["arm"].masked_fill(scrambled % period == 0, 0)
             batch = Batch(batch.steps | {"arm": arms}, batch.items)
         return super().prepare(batch, updates, reducer)
 
@@ -59,7 +64,7 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
         priorities = self._family.priorities(errors.detach(), valid, arm)
         statistics = {
             "q": q_taken[0, :, 0],
-            "td_error": priorities,
+            "priority": priorities,
             "value_loss": losses,
             "intrinsic_reward": _mean_over_time(part.steps["intrinsic"][-len(valid) :], valid),
             **novelty,

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlfleet.agents.base import Decision, Situation
 from rlfleet.agents.frames import FrameHistory
 from rlfleet.agents.ngu.arms import ArmChooser
-from rlfleet.agents.ngu.curiosity import Curiosity
+from rlfleet.agents.ngu.curiosity import Curiosity, NoveltyScales
 from rlfleet.agents.ngu.family import Family, each_streams_q, expected_values
 from rlfleet.agents.ngu.network import NGUNetwork
 from rlfleet.agents.ngu.settings import NGUSettings
@@ -46,6 +46,7 @@ class NGUPolicy(LadderPolicy[NGUSettings, NGUState]):
         self._network, self._chooser = network, chooser
         self._family = Family(settings, torch.device("cpu"))
         self._is_exploiting = settings.betas() <= _EXPLOITING_SHARE * settings.beta
+        self._scales = NoveltyScales(settings.curiosity)
         self._arms = np.zeros(0, np.int64)
         self._recent_intrinsic = RunningMoments(_SHOWN_STEPS)
         self._recent_arms = np.zeros(0, np.int64)
@@ -57,7 +58,7 @@ class NGUPolicy(LadderPolicy[NGUSettings, NGUState]):
             FrameHistory.blank(self._env, envs, self._network.preprocessor.history),
             np.zeros(envs, np.int64),
             torch.zeros(envs, network.streams, 2, network.lstm_size),
-            Curiosity(self._network, self._settings.curiosity, envs),
+            Curiosity(self._network, self._settings.curiosity, self._scales, envs),
         )
 
     def act(self, step: Step, state: NGUState, situation: Situation) -> Decision[NGUState]:
@@ -110,7 +111,12 @@ class NGUPolicy(LadderPolicy[NGUSettings, NGUState]):
         is_low_on_ladder = super().end_episode(env, episode_return, situation)
         return is_low_on_ladder and bool(self._is_exploiting[arm])
 
+    def wants_practice(self) -> bool:
+        return self._chooser.wants_practice()
+
     def figures(self, situation: Situation) -> dict[str, float]:
+        if situation.evaluating:
+            return {"arm": int(self._arms[0])}
         figures = super().figures(situation)
         if len(self._recent_arms):
             counts = np.bincount(self._recent_arms, minlength=self._network.arms)

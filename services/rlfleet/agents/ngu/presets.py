@@ -19,7 +19,7 @@ PRESETS = extended(
             "curiosity": {"trained_steps": 8},
             "discount": 0.99,
             "target_period": 20,
-            "learning_rate": 1e-3,
+            "learning_rate": 5e-4,
         },
         "actor": {"envs": 32},
     },

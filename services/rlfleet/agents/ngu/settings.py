@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from rlfleet.agents.qlearning.settings import RecurrentNetworkSettings, SequenceSettings
-from rlfleet.core.settings import PositiveCount, Section, Share
+from rlfleet.core.settings import NonNegativeNumber, PositiveCount, Section, Share
 from rlfleet.core.units import Count, Number
 from rlfleet.rl.families import discount_ladder, sigmoid_ladder
 
-NonNegative = Annotated[Number, Field(ge=0)]
+# Ladders are spaced by horizon, which a discount of 1 does not have.
+Discount = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class NGUNetworkSettings(RecurrentNetworkSettings):
@@ -41,9 +42,9 @@ class CuriositySettings(Section):
     prediction error. By default, all."""
     trained_steps: PositiveCount = 5
     """The last steps of each sequence, which train the embedding and the predictor."""
-    learning_rate: NonNegative = 5e-4
+    learning_rate: NonNegativeNumber = 5e-4
     """Of the embedding and the predictor."""
-    weight_decay: NonNegative = 1e-5
+    weight_decay: NonNegativeNumber = 1e-5
     """L2 weight on the embedding and its action classifier."""
 
 
@@ -51,10 +52,12 @@ class NGUSettings(SequenceSettings):
     network: NGUNetworkSettings = NGUNetworkSettings()
     curiosity: CuriositySettings = CuriositySettings()
 
-    beta: NonNegative = 0.3
+    beta: NonNegativeNumber = 0.3
     """The last arm's weight on the intrinsic reward."""
-    last_discount: Share = 0.99
-    """The last arm's gamma. The arms' gammas run from `discount` to this."""
+    discount: Discount = 0.997
+    """Gamma. For NGU and Agent57, that of arm 0."""
+    last_discount: Discount = 0.99
+    """The last arm's gamma, or `discount` if that is less."""
     trace_decay: Share = 0.95
     """Retrace's lambda."""
     target_epsilon: Share = 0.01
@@ -67,7 +70,8 @@ class NGUSettings(SequenceSettings):
         return self.beta * sigmoid_ladder(self.network.arms)
 
     def discounts(self) -> NDArray[np.float64]:
-        return discount_ladder(self.network.arms, first=self.discount, last=self.last_discount)
+        last = min(self.discount, self.last_discount)
+        return discount_ladder(self.network.arms, first=self.discount, last=last)
 
 
 NGUSettingsT = TypeVar("NGUSettingsT", bound=NGUSettings)

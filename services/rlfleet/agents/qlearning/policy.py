@@ -27,9 +27,12 @@ class LadderPolicy(Policy[StateT], Generic[QSettingsT, StateT]):
 
     def end_episode(self, env: int, episode_return: float, situation: Situation) -> bool:
         # The top half of the ladder plays badly on purpose, and so ends the most episodes.
-        return bool(situation.rungs[env] >= min(0.5, situation.rungs.max()))
+        is_low = situation.rungs[env] >= min(0.5, situation.rungs.max())
+        return bool(is_low or not self._settings.epsilon_spread)
 
     def figures(self, situation: Situation) -> dict[str, float]:
+        if situation.evaluating:
+            return {}
         ladder = self._ladder(situation)
         return {"epsilon_min": float(ladder.min()), "epsilon_max": float(ladder.max())}
 

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from rlfleet.agents.base import AgentSettings
-from rlfleet.core.settings import PositiveCount, PositiveNumber, Share
+from rlfleet.core.settings import NonNegativeNumber, PositiveCount, PositiveNumber, Share
 from rlfleet.core.spaces import EnvSpec
 from rlfleet.core.table import Column, DataSpec, Window
-from rlfleet.core.units import Count, Number
+from rlfleet.core.units import Count
 from rlfleet.nets.settings import EncoderSettings
 
 # Shorter chunks compress worse, and longer ones cost more to open for a short window.
@@ -42,13 +42,13 @@ class QSettings(AgentSettings):
     """Trained steps for each collected step. The faster side waits for the other."""
 
     discount: Share = 0.997
-    """Gamma."""
+    """Gamma. For NGU and Agent57, that of arm 0."""
     clip_rewards: bool = False
     """Train on rewards clipped to [-1, 1]. Reported returns are never clipped."""
     target_period: PositiveCount = 2500
     """Updates between two copies into the target network."""
 
-    learning_rate: Annotated[Number, Field(ge=0)] = 1e-4
+    learning_rate: NonNegativeNumber = 1e-4
     """Adam's step size."""
     adam_epsilon: PositiveNumber = 1e-3
     """Added to Adam's denominator."""
@@ -62,7 +62,7 @@ class QSettings(AgentSettings):
 
     epsilon: Share = 0.4
     """The top of the exploration ladder."""
-    epsilon_spread: Annotated[Number, Field(ge=0)] = 7
+    epsilon_spread: NonNegativeNumber = 7
     """The bottom of the ladder is epsilon to the power of 1 plus this. Zero gives every
     environment the same epsilon."""
     evaluation_epsilon: Share = 0.001

@@ -37,5 +37,5 @@ class R2D2Objective(QObjective[R2D2Settings, R2D2Network]):
         priorities = mixed_priorities(
             errors.detach(), valid, max_weight=settings.priority_max_weight
         )
-        statistics = {"q": q_taken[0].detach(), "td_error": priorities}
+        statistics = {"q": q_taken[0].detach(), "priority": priorities}
         return Loss(sequences.losses(errors, part.items["weight"]), priorities, statistics)

@@ -1,0 +1,38 @@
+"""The default presets, through the real services. These need two free cores."""
+
+import pytest
+
+from tests.support.local_run import evaluate
+
+pytestmark = [pytest.mark.learn, pytest.mark.timeout(4000)]
+
+SEEDS = (1, 2, 3)
+
+
+def score_within(train, minutes, *arguments):
+    run = train(*arguments, "--minutes", minutes)
+    assert run.finish(timeout=60 * minutes + 60) == 0, run.output
+    score, status = evaluate(run.run_dir)["mean_return"], run.status()
+    print(f"{arguments}: {score} after {status.env_steps} steps and {status.seconds} s")
+    return score
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("agent", "minutes"), [("dqn", 5), ("r2d2", 3), ("ngu", 5), ("agent57", 5)]
+)
+def test_cartpole(train, agent, minutes, seed):
+    assert score_within(train, minutes, agent, "CartPole-v1", "--seed", seed) >= 400
+
+
+@pytest.mark.parametrize(
+    ("agent", "game", "minutes", "seed", "target"),
+    [
+        *(("r2d2", "pong", 10, seed, 15) for seed in SEEDS),
+        ("r2d2", "breakout", 10, 1, 8),
+        ("dqn", "pong", 20, 1, 15),
+        ("agent57", "pong", 60, 1, 15),
+    ],
+)
+def test_atari(train, agent, game, minutes, seed, target):
+    assert score_within(train, minutes, agent, game, "--seed", seed) >= target
