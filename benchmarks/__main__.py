@@ -9,7 +9,7 @@ from benchmarks.report import hardware
 def main() -> None:
     print(hardware(), flush=True)
     missed = 0
-    for results in (speed.actor(), speed.learner(), replay_size.measure()):
+    for results in (speed.actor(), speed.learner(), speed.agent57_actor(), replay_size.measure()):
         for result in results:
             print(result, flush=True)
             missed += not result.is_met

@@ -13,17 +13,32 @@ from rlfleet.rl.exploration import epsilon_greedy, ladder_epsilons, ladder_rungs
 from tests.support.pipeline import some_batch
 
 
-def acting(manifest: Manifest) -> Callable[[], int]:
-    """Each call steps ALE, which stacks the frames, and the network. Returns the steps made."""
-    count, actions = manifest.settings.actor.envs, manifest.env.action.count
-    envs = AtariVectorEnv(
+def _ale(manifest: Manifest) -> AtariVectorEnv:
+    return AtariVectorEnv(
         manifest.settings.env.name,
-        count,
+        manifest.settings.actor.envs,
         num_threads=1,
         full_action_space=True,
         reward_clipping=False,
         use_fire_reset=False,
     )
+
+
+def emulating(manifest: Manifest) -> Callable[[], int]:
+    """Each call steps ALE alone, with random actions. Returns the steps made."""
+    count, envs, rng = manifest.settings.actor.envs, _ale(manifest), np.random.default_rng(0)
+    envs.reset(seed=0)
+
+    def step() -> int:
+        envs.step(rng.integers(manifest.env.action.count, size=count))
+        return count
+
+    return step
+
+
+def acting(manifest: Manifest) -> Callable[[], int]:
+    """Each call steps ALE, which stacks the frames, and the network. Returns the steps made."""
+    count, actions, envs = manifest.settings.actor.envs, manifest.env.action.count, _ale(manifest)
     network, rng = agent_of(manifest).network().eval(), np.random.default_rng(0)
     weights = list(network.core.parameters())
     epsilons = ladder_epsilons(ladder_rungs(slot=0, fleet_size=1, envs=count), base=0.4, spread=7)

@@ -23,9 +23,9 @@ class Result:
         return (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
 
     def __str__(self) -> str:
-        target = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
+        target = f"at least {self.at_least:.3g}" if self.at_least else f"at most {self.at_most:g}"
         verdict = "met" if self.is_met else "MISSED"
-        return f"{self.name}: {self.value:.0f}{self.unit} ({target}: {verdict}). {self.detail}"
+        return f"{self.name}: {self.value:.3g}{self.unit} ({target}: {verdict}). {self.detail}"
 
 
 def hardware() -> str:

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -25,33 +26,51 @@ _ROUNDS = 5
 _TURN_SECONDS = 5.0
 _PAPER = ("r2d2", "pong", "--preset", "paper")
 _SETTINGS = {"replay.min_steps": 2000, "learner.device": "cpu"}
+# Tiny, rare updates: there are new weights to pull, and the limiter never holds the actor.
+_IDLE_LEARNER = {"agent.batch_size": 1, "agent.replay_ratio": 0.02, "replay.band_steps": 1000}
+
+
+class Work(NamedTuple):
+    service: str
+    figure: str
+    unit: str
+
+
+_ACTING = Work("actor-0", "env_steps", "steps")
+_UPDATING = Work("learner", "updates", "updates")
 
 
 def actor() -> Iterator[Result]:
-    # Tiny, rare updates: there are new weights to pull, and the limiter never holds the actor.
-    idle_learner = {"agent.batch_size": 1, "agent.replay_ratio": 0.02, "replay.band_steps": 400}
-    with local_run(*_PAPER, *sets(_SETTINGS | idle_learner)) as run:
-        yield _compare(run, "actor-0", "env_steps", bare.acting, at_least=85, unit="steps")
+    with local_run(*_PAPER, *sets(_SETTINGS | _IDLE_LEARNER)) as run:
+        yield _compare(run, "Actor against a bare loop", _ACTING, bare.acting, at_least=85)
         peak = run.service("actor-0").peak_memory_bytes
         yield Result("Actor with 16 environments, peak memory", peak / 1e6, " MB", at_most=400)
+
+
+def agent57_actor() -> Iterator[Result]:
+    arguments = ("agent57", "montezuma_revenge", "--preset", "paper")
+    with local_run(*arguments, *sets(_SETTINGS | _IDLE_LEARNER)) as run:
+        # 400 steps a CPU-second, on a machine where ALE alone makes 2,200.
+        title, target = "Agent57's actor against ALE alone", 100 * 400 / 2200
+        yield _compare(run, title, _ACTING, bare.emulating, at_least=target)
 
 
 def learner() -> Iterator[Result]:
     # A quarter of the paper's batch, to fit several updates in a turn. That favours the bare loop.
     idle_actor = {"agent.batch_size": 16, "agent.replay_ratio": 10_000}
     with local_run(*_PAPER, *sets(_SETTINGS | idle_actor)) as run:
-        yield _compare(run, "learner", "updates", bare.updating, at_least=90, unit="updates")
+        yield _compare(run, "Learner against a bare loop", _UPDATING, bare.updating, at_least=90)
 
 
 def _compare(
     run: LocalRun,
-    name: str,
-    figure: str,
+    title: str,
+    work: Work,
     make_loop: Callable[[Manifest], Callable[[], int]],
     *,
-    at_least: int,
-    unit: str,
+    at_least: float,
 ) -> Result:
+    name, figure, unit = work
     run.wait_for_updates(2, timeout=300)
     process = psutil.Process(run.service(name).pid)
     port = re.findall(r"HTTP on (\d+)", run.log(name))[-1]
@@ -70,7 +89,7 @@ def _compare(
         process.resume()
     shares = [100 * mine / other for mine, other in zip(ours, theirs, strict=True)]
     return Result(
-        f"{name.partition('-')[0].capitalize()} against a bare loop",
+        title,
         median(shares),
         "%",
         at_least=at_least,

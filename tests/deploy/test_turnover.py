@@ -18,9 +18,11 @@ LIMITS = {
     "REDIS_MEMORY": "64m",
 }
 # Frames that do not compress fill Redis quickly. Only its maxmemory bounds replay.
+# Batches and weights are small, because memory is sampled with some of them in flight.
 SETTINGS = {
     "env": {"kwargs": {"shape": [64, 64, 1], "end_chance": 0.01}},
-    "agent": {"replay_ratio": 0.25},
+    "agent": {"replay_ratio": 0.1, "batch_size": 4, "network": {"features": 16, "lstm_size": 32}},
+    "actor": {"envs": 4},
     "run": {"steps": "100M"},
     "replay": {"min_steps": 1000, "max_steps": "4M"},
 }

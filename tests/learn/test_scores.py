@@ -1,7 +1,10 @@
 """The default presets, through the real services. These need two free cores."""
 
+import math
+
 import pytest
 
+from rlfleet.core.status import ENDED_STATES
 from tests.support.local_run import evaluate
 
 pytestmark = [pytest.mark.learn, pytest.mark.timeout(4000)]
@@ -9,9 +12,16 @@ pytestmark = [pytest.mark.learn, pytest.mark.timeout(4000)]
 SEEDS = (1, 2, 3)
 
 
-def score_within(train, minutes, *arguments):
+def score_within(train, minutes, *arguments, enough=math.inf):
+    """Stops early once the return in training, exploration and all, is `enough`."""
+
+    def is_done(status):
+        return status.state in ENDED_STATES or (status.mean_return or 0) >= enough
+
     run = train(*arguments, "--minutes", minutes)
-    assert run.finish(timeout=60 * minutes + 60) == 0, run.output
+    if run.wait_for(is_done, "a score", timeout=60 * minutes + 60).state not in ENDED_STATES:
+        run.process.terminate()
+    assert run.finish() == 0, run.output
     score, status = evaluate(run.run_dir)["mean_return"], run.status()
     print(f"{arguments}: {score} after {status.env_steps} steps and {status.seconds} s")
     return score
@@ -35,4 +45,4 @@ def test_cartpole(train, agent, minutes, seed):
     ],
 )
 def test_atari(train, agent, game, minutes, seed, target):
-    assert score_within(train, minutes, agent, game, "--seed", seed) >= target
+    assert score_within(train, minutes, agent, game, "--seed", seed, enough=target) >= target

@@ -3,8 +3,10 @@ import time
 
 def wait_until(condition, what, timeout=90):
     """Polls `condition` until it gives something true, and returns that."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"gave up waiting for {what}"
+        # A long wait asks less often, or it would take its CPU from what it waits for.
+        time.sleep(min(max(0.05, waited / 100), 2))
     return result

@@ -17,7 +17,7 @@ PRESETS = extended(
         "agent": {
             "network": {"features": 64, "lstm_size": 64, "head_size": 64, "novelty_size": 64},
             "curiosity": {"trained_steps": 8},
-            "discount": 0.99,
+            "beta": 5e-4,
             "target_period": 20,
             "learning_rate": 5e-4,
         },
