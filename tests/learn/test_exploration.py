@@ -10,12 +10,11 @@ pytestmark = [pytest.mark.learn, pytest.mark.timeout(1800)]
 
 on_three_seeds = pytest.mark.parametrize("seed", (1, 2, 3))
 
-# Random play reaches the goal in three episodes of a million. Episodes are short, and so is the
-# horizon: at the preset's discount, neighbouring places differ too little in value.
-KEY_DOOR = [
-    "tests.support.envs:KeyDoor",
-    *sets({"env.kwargs.size": 6, "env.kwargs.max_steps": 50, "agent.discount": 0.97}),
-    *("--steps", "100k"),
+# Random play reaches the end in about one episode of 100,000. The presets are for long episodes:
+# at their discount, neighbouring states of a short one differ too little in value.
+CHAIN = [
+    *("tests.support.envs:Chain", "--steps", "80k"),
+    *sets({"agent.discount": 0.95, "agent.learning_rate": 1e-3}),
 ]
 
 
@@ -31,9 +30,9 @@ def curve(run):
 
 
 @on_three_seeds
-@pytest.mark.parametrize("agent", ["ngu", "agent57"])
+@pytest.mark.parametrize("agent", ["agent57", "ngu"])
 def test_curiosity_finds_and_keeps_a_sparse_reward(train, agent, seed):
-    run = finished(train, agent, *KEY_DOOR, "--seed", seed)
+    run = finished(train, agent, *CHAIN, "--seed", seed)
     score, returns = evaluate(run.run_dir)["mean_return"], curve(run)
     found_at = next((steps for steps, mean in returns.items() if mean), None)
     print(f"{agent}, seed {seed}: scores from step {found_at}, and {score} at the end")
@@ -42,7 +41,7 @@ def test_curiosity_finds_and_keeps_a_sparse_reward(train, agent, seed):
 
 @on_three_seeds
 def test_r2d2_never_finds_it(train, seed):
-    run = finished(train, "r2d2", *KEY_DOOR, "--seed", seed)
+    run = finished(train, "r2d2", *CHAIN, "--seed", seed)
     assert not any(curve(run).values())
     assert evaluate(run.run_dir)["mean_return"] == 0
 

@@ -164,3 +164,23 @@ class StayHome(gymnasium.Env):
     def step(self, action):
         self._place, self._step = max(0, self._place + 2 * int(action) - 1), self._step + 1
         return self._place, float(self._place == 0), False, self._step == 20, {}
+
+
+class Chain(gymnasium.Env):
+    """In each state one action leads on, and the other back to the start. Only the end pays."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=20):
+        self.observation_space = spaces.Discrete(length + 1)
+        self._onward = np.random.default_rng(0).integers(2, size=length)
+
+    def reset(self, *, seed=None, options=None):
+        self._place = self._step = 0
+        return 0, {}
+
+    def step(self, action):
+        self._place = self._place + 1 if action == self._onward[self._place] else 0
+        self._step += 1
+        has_won = self._place == len(self._onward)
+        return self._place, float(has_won), has_won, self._step == 2 * len(self._onward), {}

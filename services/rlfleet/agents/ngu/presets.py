@@ -17,9 +17,8 @@ PRESETS = extended(
         "agent": {
             "network": {"features": 64, "lstm_size": 64, "head_size": 64, "novelty_size": 64},
             "curiosity": {"trained_steps": 8},
-            "beta": 5e-4,
             "target_period": 20,
-            "learning_rate": 5e-4,
+            "last_discount": 0.99,
         },
         "actor": {"envs": 32},
     },
