@@ -167,20 +167,21 @@ class StayHome(gymnasium.Env):
 
 
 class Chain(gymnasium.Env):
-    """In each state one action leads on, and the other back to the start. Only the end pays."""
+    """In each state one action leads on, and the other back to the start. Only the end pays.
 
+    No five actions of the way recur, so no habit such as repeating an action gets far.
+    """
+
+    WAY = "0100101100111110001101"
+    observation_space = spaces.Discrete(len(WAY) + 1)
     action_space = spaces.Discrete(2)
-
-    def __init__(self, length=20):
-        self.observation_space = spaces.Discrete(length + 1)
-        self._onward = np.random.default_rng(0).integers(2, size=length)
 
     def reset(self, *, seed=None, options=None):
         self._place = self._step = 0
         return 0, {}
 
     def step(self, action):
-        self._place = self._place + 1 if action == self._onward[self._place] else 0
+        self._place = self._place + 1 if action == int(self.WAY[self._place]) else 0
         self._step += 1
-        has_won = self._place == len(self._onward)
-        return self._place, float(has_won), has_won, self._step == 2 * len(self._onward), {}
+        has_won = self._place == len(self.WAY)
+        return self._place, float(has_won), has_won, self._step == 2 * len(self.WAY), {}
