@@ -1,7 +1,5 @@
 """What the services rely on, for every agent. `--agent module:attribute` checks your own."""
 
-from types import SimpleNamespace
-
 import gymnasium
 import numpy as np
 import pytest
@@ -24,10 +22,14 @@ from tests.support.pipeline import Player, some_batch
 CPU = torch.device("cpu")
 DEVICES = [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)]
 IMAGES, VECTORS = "tests.support.envs:Noise", "CartPole-v1"
+CONTINUOUS, MASKED = "Pendulum-v1", "tests.support.envs:Masked"
 on_images_and_vectors = pytest.mark.parametrize("env", [IMAGES, VECTORS], ids=["image", "vector"])
 
 
 def manifest_of(agent, env, preset="fast"):
+    """Vectors come with continuous actions for an agent that takes those."""
+    if env == VECTORS and "continuous" in find_agent(agent).action_kinds:
+        env = CONTINUOUS
     choices = {"agent": agent, "env": env, "run": {"preset": preset}, "actor": {"envs": 2}}
     return resolve(choices | {"replay": {"min_steps": 1}}).manifest
 
@@ -50,7 +52,8 @@ def test_a_split_batch_gives_the_whole_batchs_update(any_agent, env, device):
     expected = whole.update(batch, 0)
     assert any(gradient.any() for gradient in gradients_of(whole))
     tolerance = 1e-5 if device == CPU else 1e-3
-    for rows in (1, 5):
+    # An on-policy update has many minibatches, and each is split.
+    for rows in (5,) if manifest.table.is_queue else (1, 5):
         split = build_updater(manifest.with_budgets(Budgets(micro_batch_rows=rows)), device)
         outcome = split.update(batch, 0)
         torch.testing.assert_close(
@@ -111,22 +114,42 @@ def test_published_weights_are_all_that_an_actor_needs(any_agent, env):
     assert played[0] == played[1]
 
 
+def test_a_forbidden_action_is_never_played_or_bootstrapped_from(any_agent):
+    if not find_agent(any_agent).reads_masks:
+        with pytest.raises(Refusal, match="masked action space"):
+            manifest_of(any_agent, MASKED)
+        return
+    manifest = manifest_of(any_agent, MASKED)
+    player = Player(manifest)
+    player.play(3)
+    play_episodes(player.policy, player.envs, updates=1)
+    assert not player.envs.faults
+    outcome = build_updater(manifest, CPU).update(batch_of(manifest), 0)
+    assert abs(outcome.statistics["loss"]) < 1000
+
+
 def with_actions(kind):
     env = gymnasium.make("Pendulum-v1" if kind == "continuous" else "CartPole-v1")
     if kind == "other":
         env.action_space = gymnasium.spaces.Tuple([env.action_space, gymnasium.spaces.Text(3)])
+    if kind == "vast":
+        switches = gymnasium.spaces.MultiBinary(40)
+        env = gymnasium.wrappers.TransformAction(env, lambda bits: bits[0], switches)
     return env
 
 
-def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_agent, monkeypatch):
-    monkeypatch.setitem(BUILT_IN, "steering", SimpleNamespace(action_kinds=("continuous",)))
-    for kind in {"discrete", "continuous", "other"} - set(find_agent(any_agent).action_kinds):
+def test_an_unsupported_space_is_refused_with_the_agents_that_would_work(any_agent):
+    def kinds_of(agent):
+        takes_vast = "discrete" in agent.action_kinds and agent.max_combinations >= 2**40
+        return {*agent.action_kinds, *["vast"] * takes_vast}
+
+    for kind in {"discrete", "continuous", "vast", "other"} - kinds_of(find_agent(any_agent)):
         env = {"name": "tests.agents.test_conformance:with_actions", "kwargs": {"kind": kind}}
         with pytest.raises(Refusal) as refusal:
             resolve({"agent": any_agent, "env": env})
         cause, _, fix = str(refusal.value).rpartition(". ")
         assert any_agent in cause and type(with_actions(kind).action_space).__name__ in cause
-        able = [name for name, agent in BUILT_IN.items() if kind in agent.action_kinds]
+        able = [name for name, agent in BUILT_IN.items() if kind in kinds_of(agent)]
         assert all(name in fix for name in able or ["Wrap the environment"])
 
 

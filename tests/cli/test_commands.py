@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from rlfleet import __version__
+from rlfleet.agents.registry import BUILT_IN
 from tests.support.local_run import LocalRun, evaluate, rlfleet, sets
 from tests.support.manifests import SMALL_RUN
 
@@ -35,7 +36,7 @@ def finished(tmp_path_factory):
 
 def test_version_agents_and_help_load_no_heavy_library():
     assert rlfleet("--version").stdout == f"rlfleet {__version__}\n"
-    assert rlfleet("agents").stdout.startswith("r2d2 ")
+    assert [line.split()[0] for line in rlfleet("agents").stdout.splitlines()] == list(BUILT_IN)
     check = "import sys, rlfleet.cli.main; assert not {'torch', 'numpy', 'grpc'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -48,6 +48,11 @@ class Reusing(gymnasium.Env):
         (image_space(84, 84), "image", (84, 84, 1)),
         (image_space(64, 48, 3), "image", (64, 48, 3)),
         (image_space(3, 64, 48), "image", (64, 48, 3)),
+        (image_space(4, 64, 48, 3), "image", (64, 48, 12)),
+        (image_space(4, 3, 64, 48), "image", (64, 48, 12)),
+        (spaces.Box(0, 255, (9, 9), np.int64), "image", (9, 9, 1)),
+        (spaces.Box(0, 1, (3, 9, 8)), "image", (9, 8, 3)),
+        (spaces.Box(-np.inf, np.inf, (2, 2, 3)), "vector", (12,)),
         (image_space(128), "vector", (128,)),
         (spaces.Box(-1, 1, (6, 6)), "vector", (36,)),
         (spaces.Box(-1, 1, ()), "vector", (1,)),
@@ -64,6 +69,13 @@ def test_spaces_become_arrays(space, kind, shape):
         shape,
         shape,
     )
+
+
+def test_a_stack_of_images_keeps_each_pixel_in_its_place_and_its_scale():
+    (leaf,) = leaves_of(spaces.Box(0, 999, (2, 6, 7, 3)))
+    stack = np.arange(252, dtype=np.float64).reshape(2, 6, 7, 3)
+    assert leaf.read(stack)[4, 5].tolist() == [*stack[0, 4, 5], *stack[1, 4, 5]]
+    assert leaf.spec.full_scale == 999
 
 
 def test_nested_spaces_keep_their_values():

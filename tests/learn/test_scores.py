@@ -10,6 +10,7 @@ from tests.support.local_run import evaluate
 pytestmark = [pytest.mark.learn, pytest.mark.timeout(4000)]
 
 SEEDS = (1, 2, 3)
+POLICY_AGENTS = ("ppo", "rnd-ppo", "vmpo", "mpo")
 
 
 def score_within(train, minutes, *arguments, enough=math.inf):
@@ -29,10 +30,17 @@ def score_within(train, minutes, *arguments, enough=math.inf):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
-    ("agent", "minutes"), [("dqn", 5), ("r2d2", 3), ("ngu", 5), ("agent57", 5)]
+    ("agent", "minutes"),
+    [("dqn", 5), ("r2d2", 3), ("ngu", 5), ("agent57", 5)] + [(a, 5) for a in POLICY_AGENTS],
 )
 def test_cartpole(train, agent, minutes, seed):
     assert score_within(train, minutes, agent, "CartPole-v1", "--seed", seed) >= 400
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("agent", ["ppo", "vmpo", "mpo"])
+def test_pendulum(train, agent, seed):
+    assert score_within(train, 5, agent, "Pendulum-v1", "--seed", seed) >= -300
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ THROTTLED, SAMPLED = pb.InsertResponse.OUTCOME_THROTTLED, pb.SampleResponse.OUTC
 @cache
 def recording():
     manifest = small_manifest(
-        kwargs={"lengths": [3, 40]}, replay={"min_steps": 100, "max_steps": 128, "band_steps": 128}
+        kwargs={"lengths": [3, 40]},
+        agent={"batch_size": 16},
+        replay={"min_steps": 100, "max_steps": 128, "band_steps": 128},
     )
     return manifest, Player(manifest).play(300)
 

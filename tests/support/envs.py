@@ -166,6 +166,59 @@ class StayHome(gymnasium.Env):
         return self._place, float(self._place == 0), False, self._step == 20, {}
 
 
+class Masked(gymnasium.Env):
+    """Raises on a forbidden action. `where` is the place of the mask, and each step pays 1."""
+
+    def __init__(self, where="info", choices=(3, 2)):
+        self.action_space = spaces.MultiDiscrete(choices)
+        self.observation_space = spaces.Box(0, 9, (1,), np.float32)
+        if where == "observation":
+            mask = spaces.MultiBinary(sum(choices))
+            self.observation_space = spaces.Dict(action_mask=mask, time=self.observation_space)
+        if where == "method":
+            self.action_masks = lambda: np.concatenate(self._masks).astype(bool).tolist()
+        self._where = where
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._step = 0
+        return self._observe()
+
+    def step(self, action):
+        assert all(mask[choice] for mask, choice in zip(self._masks, action, strict=True))
+        self._step += 1
+        observation, info = self._observe()
+        return observation, 1.0, self._step == 9, False, info
+
+    def _observe(self):
+        draws = [self.np_random.random(count) for count in self.action_space.nvec]
+        is_playing = self._step < 9
+        self._masks = tuple(((x >= min(0.5, x.max())) & is_playing).astype(np.int8) for x in draws)
+        time = np.array([self._step], np.float32)
+        if self._where == "observation":
+            return {"action_mask": np.concatenate(self._masks), "time": time}, {}
+        return time, {"action_mask": self._masks} if self._where == "info" else {}
+
+
+class Bandit(gymnasium.Env):
+    """One step. The last of four arms pays `scale`, or for a Box, being near 0.5 does."""
+
+    observation_space = spaces.Box(1, 1, (1,), np.float32)
+
+    def __init__(self, continuous=False, scale=1.0, noise=0.0):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(4)
+        self._continuous, self._scale, self._noise = continuous, scale, noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        merit = -abs(action[0] - 0.5) if self._continuous else action == 3
+        reward = self._scale * (merit + self._noise * self.np_random.normal())
+        return np.ones(1, np.float32), reward, True, False, {}
+
+
 class Chain(gymnasium.Env):
     """In each state one action leads on, and the other back to the start. Only the end pays.
 

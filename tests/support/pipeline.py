@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from rlfleet.actor.episodes import EpisodeReturns
-from rlfleet.actor.writer import Writer
+from rlfleet.actor.segments import writer_for
 from rlfleet.agents import Situation
 from rlfleet.agents.registry import agent_of
 from rlfleet.envs.factory import make_envs
 from rlfleet.learner.unpack import Unpacker
 from rlfleet.replay.exchange import Exchange
 from rlfleet.replay.memory_store import MemoryStore
+from rlfleet.replay.queue import Queue
 from rlfleet.wire.v1 import replay_pb2 as pb
 
 
@@ -44,7 +45,7 @@ class Player:
         self.policy = self.agent.policy(self.network, np.random.default_rng(seed))
         count = manifest.settings.actor.envs
         self.envs = make_envs(manifest.settings.env, count=count, seed=seed)
-        self.writer = Writer(manifest.table, count, self.policy.first_priorities)
+        self.writer = writer_for(manifest.table, count, self.policy)
         self.situation = Situation(np.zeros(count), updates=1)
         self.history, self._returns = [], EpisodeReturns(count)
         self._state, self._step = self.policy.initial_state(count), self.envs.reset()
@@ -56,8 +57,9 @@ class Player:
                 self.policy.end_episode(env, episode_return, self.situation)
             decision = self.policy.act(self._step, self._state, self.situation)
             self.history.append((self._step, decision))
-            block = self.writer.append(self._step, decision.actions, decision.extras)
-            self._state, self._step = decision.state, self.envs.step(decision.actions)
+            following = self.envs.step(decision.actions)
+            block = self.writer.append(self._step, decision.actions, decision.extras, following)
+            self._state, self._step = decision.state, following
             if block is not None:
                 return block
 
@@ -91,5 +93,17 @@ def every_item(manifest, blocks):
     return batch
 
 
-def some_batch(manifest, blocks=2, seed=0):
-    return every_item(manifest, Player(manifest, seed=seed).play(blocks))
+def every_segment(manifest, blocks):
+    """All segments once and in order, through a queue."""
+    count = sum(len(block.chunks) for block in blocks)
+    table = manifest.table.model_copy(update={"batch_size": count})
+    queue = Queue(manifest.model_copy(update={"table": table}), Counter(), hold_seconds=0)
+    for block in blocks:
+        queue.insert(insert_request(manifest, block))
+    (batch,) = Unpacker(table).unpack(*queue.sample(pb.SampleRequest(items=count)), batches=1)
+    return batch
+
+
+def some_batch(manifest, blocks=2, seed=0, network=None):
+    collect = every_segment if manifest.table.is_queue else every_item
+    return collect(manifest, Player(manifest, network, seed).play(blocks))

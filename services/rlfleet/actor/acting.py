@@ -8,12 +8,14 @@ from contextlib import ExitStack, closing
 import numpy as np
 import torch
 
+from rlfleet.actor.credit import CreditSender
 from rlfleet.actor.episodes import EpisodeReturns
 from rlfleet.actor.leaks import LeakGuard
 from rlfleet.actor.metrics import ActorMetrics
+from rlfleet.actor.segments import writer_for
 from rlfleet.actor.sender import Sender
 from rlfleet.actor.weights import WeightFollower
-from rlfleet.actor.writer import SealedBlock, Writer
+from rlfleet.actor.writer import SealedBlock
 from rlfleet.agents.base import Situation
 from rlfleet.agents.registry import agent_of
 from rlfleet.core.errors import Refusal, RunFailure
@@ -83,10 +85,10 @@ class Actor:
             )
             self._rng = seeded_rng(member, manifest, self._weights.version)
             self._policy = agent.policy(network, self._rng)
-            self._writer = Writer(manifest.table, self._count, self._policy.first_priorities)
-            self._sender = stack.enter_context(
-                closing(Sender(member, manifest, self._count_stored))
-            )
+            self._writer = writer_for(manifest.table, self._count, self._policy)
+            kind = CreditSender if manifest.table.is_queue else Sender
+            self._sender = kind(member, manifest, self._weights, self._count_stored)
+            stack.callback(self._sender.close)
             with torch.inference_mode():
                 while True:
                     self._act_on_new_envs()
@@ -105,18 +107,15 @@ class Actor:
 
     def _act(self, envs: VectorEnv) -> LeakGuard:
         """Returns the guard that has called a halt."""
-        policy, weights, settings = self._policy, self._weights, self._manifest.settings
+        policy, settings = self._policy, self._manifest.settings
         step = envs.reset()
         self._member.service.pulse.expect(settings.env.timeout_seconds, envs.whereabouts)
         returns, state = EpisodeReturns(envs.count), policy.initial_state(envs.count)
-        situation, steps_on_weights, faults = self._situation(), 0, 0
+        situation, faults = self._situation(), 0
         while not (self._guard and self._guard.is_about_to_overflow()):
             self._member.tick()
-            if weights.load_if_arrived():
-                situation, steps_on_weights = self._situation(), 0
-            steps_on_weights += 1
-            if steps_on_weights >= settings.actor.weights_period:
-                weights.ask()
+            if self._sender.before_step():
+                situation = self._situation()
             if envs.faults > faults:
                 self._count_faults(envs.faults - faults)
                 faults = envs.faults
@@ -126,11 +125,12 @@ class Actor:
                 if policy.end_episode(env, episode_return, situation):
                     self._returns.append(episode_return)
             decision = policy.act(step, state, situation)
-            if block := self._writer.append(step, decision.actions, decision.extras):
+            following = envs.step(decision.actions)
+            if block := self._writer.append(step, decision.actions, decision.extras, following):
                 self._send(block)
                 situation = self._situation()
                 self._guard = self._guard or LeakGuard(self._manifest.budgets.actor_bytes)
-            state, step = decision.state, envs.step(decision.actions)
+            state, step = decision.state, following
         return self._guard
 
     def _send(self, block: SealedBlock) -> None:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from rlfleet.actor.weights import WeightFollower
 from rlfleet.actor.writer import SealedBlock
 from rlfleet.core.manifest import Manifest
 from rlfleet.runtime.mailbox import Mailbox
@@ -26,9 +27,14 @@ class Sender:
     """Holds one block in flight, one in line, and the few that later items may reach into."""
 
     def __init__(
-        self, member: Member, manifest: Manifest, on_stored: Callable[[int], None]
+        self,
+        member: Member,
+        manifest: Manifest,
+        weights: WeightFollower,
+        on_stored: Callable[[int], None],
     ) -> None:
-        self._member = member
+        self._member, self._weights = member, weights
+        self._weights_period, self._steps_on_weights = manifest.settings.actor.weights_period, 0
         self._run_id = manifest.run_id
         self._writer = uuid.uuid4().hex[:12]
         self._on_stored = on_stored
@@ -37,6 +43,15 @@ class Sender:
         self._earlier: deque[pb.InsertRequest] = deque(maxlen=manifest.table.reach)
         self._closed = threading.Event()
         member.service.spawn("sender", self._send_until_closed)
+
+    def before_step(self) -> bool:
+        """A pool takes steps of any weights, so these change whenever newer ones have arrived.
+        Returns whether they did."""
+        has_changed = self._weights.load_if_arrived()
+        self._steps_on_weights = 1 if has_changed else self._steps_on_weights + 1
+        if self._steps_on_weights >= self._weights_period:
+            self._weights.ask()
+        return has_changed
 
     def send(self, block: SealedBlock, episodes: int, returns: Sequence[float]) -> None:
         """Waits, under a name, while the line is full."""

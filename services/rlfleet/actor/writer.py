@@ -57,7 +57,10 @@ class Writer:
             for name in table.columns
         }
 
-    def append(self, step: Step, actions: Array, extras: Mapping[str, Array]) -> SealedBlock | None:
+    def append(
+        self, step: Step, actions: Array, extras: Mapping[str, Array], following: Step | None = None
+    ) -> SealedBlock | None:
+        """Only a queue's writer needs the step that the actions led to."""
         row, columns = self._row, self._open
         for name, observation in step.observations.items():
             columns[OBSERVATION + name][row] = observation

@@ -2,10 +2,11 @@
 
 from rlfleet.agents.base import Agent, AgentSettings, Decision, Loss, Objective, Policy, Situation
 from rlfleet.agents.batch import Batch, Reducer
-from rlfleet.core.spaces import EnvSpec, Step
+from rlfleet.core.spaces import ACTION_MASK, EnvSpec, Step
 from rlfleet.core.table import Column, DataSpec, Window
 
 __all__ = [
+    "ACTION_MASK",
     "Agent",
     "AgentSettings",
     "Batch",

@@ -105,6 +105,10 @@ class Objective(ABC):
     optimizers: Mapping[str, Optimizer]
     max_gradient_norm: float = float("inf")
     """Holds for each optimiser's gradients apart."""
+    entries_per_item: float = 1
+    """The length of a minibatch for each item of the batch. A micro-batch is sized in items."""
+    progress: float = 0.0
+    """The share of `run.steps` that is done. The learner sets it before each update."""
 
     def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
         """Without gradients, add whatever needs the whole batch.
@@ -134,6 +138,10 @@ class Agent(ABC, Generic[SettingsT, NetworkT]):
     summary: ClassVar[str]
     settings_model: ClassVar[type[AgentSettings]]
     action_kinds: ClassVar[tuple[str, ...]] = ("discrete",)
+    reads_masks: ClassVar[bool] = False
+    """The policy keeps to an environment's ACTION_MASK. Otherwise such a one is refused."""
+    max_combinations: ClassVar[float] = 4096
+    """Of the parts of a MultiDiscrete or MultiBinary action, for an agent that scores them all."""
 
     def __init__(self, settings: SettingsT, env: EnvSpec) -> None:
         self.settings = settings

@@ -24,7 +24,7 @@ class Batch:
     def __len__(self) -> int:
         return self.steps["valid"].shape[1]
 
-    def __getitem__(self, items: slice) -> Batch:
+    def __getitem__(self, items: slice | Tensor) -> Batch:
         return Batch(
             {name: column[:, items] for name, column in self.steps.items()},
             {name: column[items] for name, column in self.items.items()},
@@ -41,6 +41,9 @@ class Batch:
     def with_items(self, **columns: Tensor) -> Batch:
         return replace(self, items=self.items | columns)
 
+    def with_steps(self, **columns: Tensor) -> Batch:
+        return replace(self, steps=self.steps | columns)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         return Batch(
             {name: change(column) for name, column in self.steps.items()},
@@ -49,7 +52,22 @@ class Batch:
 
 
 class Reducer:
-    """Combines a statistic over all learner ranks. With one rank there is nothing to combine."""
+    """Works on a whole batch, however that is split to fit in memory or shared among ranks."""
+
+    def __init__(self, items_at_once: int = 2**31, tick: Callable[[], None] = lambda: None) -> None:
+        self._items_at_once, self._tick = items_at_once, tick
+
+    def in_parts(
+        self, function: Callable[[Batch], dict[str, Tensor]], batch: Batch
+    ) -> dict[str, Tensor]:
+        """`function` of the batch, a few items at a time. It returns [rows, items, ...]."""
+        import torch
+
+        results = []
+        for begin in range(0, len(batch), self._items_at_once):
+            self._tick()
+            results.append(function(batch[begin : begin + self._items_at_once]))
+        return {name: torch.cat([each[name] for each in results], dim=1) for name in results[0]}
 
     def sum(self, value: Tensor) -> Tensor:
         return value

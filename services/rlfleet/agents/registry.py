@@ -6,15 +6,28 @@ from typing import Any
 from rlfleet.agents.agent57 import Agent57
 from rlfleet.agents.base import Agent
 from rlfleet.agents.dqn import DQN
+from rlfleet.agents.mpo import MPO
 from rlfleet.agents.ngu import NGU
+from rlfleet.agents.ppo import PPO
 from rlfleet.agents.r2d2 import R2D2
+from rlfleet.agents.rnd_ppo import RNDPPO
+from rlfleet.agents.vmpo import VMPO
 from rlfleet.core.errors import Refusal, did_you_mean
 from rlfleet.core.importing import load_attribute
 from rlfleet.core.manifest import Manifest
 
 AnyAgent = Agent[Any, Any]
 
-BUILT_IN: dict[str, type[AnyAgent]] = {"dqn": DQN, "r2d2": R2D2, "ngu": NGU, "agent57": Agent57}
+BUILT_IN: dict[str, type[AnyAgent]] = {
+    "dqn": DQN,
+    "r2d2": R2D2,
+    "ngu": NGU,
+    "agent57": Agent57,
+    "ppo": PPO,
+    "rnd-ppo": RNDPPO,
+    "vmpo": VMPO,
+    "mpo": MPO,
+}
 
 
 def find_agent(name: str) -> type[AnyAgent]:

@@ -13,6 +13,24 @@ def steps_in_flight(manifest: Manifest) -> int:
 
 
 def check_feasible(manifest: Manifest) -> None:
+    of_table = _queue_problems if manifest.table.is_queue else _pool_problems
+    if problems := [*of_table(manifest), *_size_problems(manifest)]:
+        raise Refusal("\n".join(problems))
+
+
+def _queue_problems(manifest: Manifest) -> list[str]:
+    settings, table = manifest.settings, manifest.table
+    # The learner stops at the last step, with the batch that holds it unused.
+    fewest = 2 * max(table.batch_size, settings.actor.envs) * table.window.length
+    if settings.run.steps >= fewest:
+        return []
+    return [
+        f"run.steps ({settings.run.steps}) would be over with the first batch, so nothing would "
+        f"be learned. Set run.steps to at least {fewest}, or make the batch smaller."
+    ]
+
+
+def _pool_problems(manifest: Manifest) -> list[str]:
     settings, table = manifest.settings, manifest.table
     replay = settings.replay
     problems = []
@@ -39,12 +57,17 @@ def check_feasible(manifest: Manifest) -> None:
             f"replay.band_steps ({manifest.band_steps}) is narrower than one batch, so the rate "
             f"limiter could not hold its ratio. Set it to at least {table.batch_steps}."
         )
+    return problems
 
+
+def _size_problems(manifest: Manifest) -> list[str]:
+    settings, table, problems = manifest.settings, manifest.table, []
     chunk_bytes = table.chunk_dtype.itemsize
     if chunk_bytes > MAX_CHUNK_BYTES:
+        unit, shorter = ("segment", ", or segments shorter") if table.is_queue else ("step", "")
         problems.append(
-            f"One step takes {format_size(chunk_bytes)}, and the limit is "
-            f"{size_setting(MAX_CHUNK_BYTES)}. Make the observation smaller."
+            f"One {unit} takes {format_size(chunk_bytes)}, and the limit is "
+            f"{size_setting(MAX_CHUNK_BYTES)}. Make the observation smaller{shorter}."
         )
     elif settings.actor.envs * chunk_bytes > MAX_INSERT_BYTES:
         problems.append(
@@ -52,5 +75,4 @@ def check_feasible(manifest: Manifest) -> None:
             f"in one message. Set actor.envs to {MAX_INSERT_BYTES // chunk_bytes} or less, and "
             "add actors instead."
         )
-    if problems:
-        raise Refusal("\n".join(problems))
+    return problems

@@ -12,7 +12,7 @@ from rlfleet.core.errors import Refusal
 from rlfleet.core.manifest import Manifest
 from rlfleet.core.secrets import split_password
 from rlfleet.core.settings import EnvSettings, RunSettings, Settings
-from rlfleet.core.spaces import EnvSpec
+from rlfleet.core.spaces import ActionSpec, EnvSpec
 from rlfleet.core.table import TableSpec
 from rlfleet.core.trees import Tree, merge
 from rlfleet.envs.atari_protocol import AtariProtocol
@@ -99,19 +99,28 @@ def _name_in(tree: Tree, section: str) -> str:
     return name
 
 
+def _unmet_need(agent: type[AnyAgent], action: ActionSpec) -> str | None:
+    if action.kind not in agent.action_kinds:
+        return f"{' or '.join(agent.action_kinds)} actions"
+    if action.size > 1 and action.count > agent.max_combinations:
+        return f"actions with at most {agent.max_combinations} combinations"
+    return "actions without a mask" if action.masked and not agent.reads_masks else None
+
+
 def _check_actions(agent_name: str, agent: type[AnyAgent], env_name: str, env: EnvSpec) -> None:
-    if env.action.kind in agent.action_kinds:
+    action = env.action
+    if (need := _unmet_need(agent, action)) is None:
         return
-    others = [name for name, other in BUILT_IN.items() if env.action.kind in other.action_kinds]
+    others = [name for name, other in BUILT_IN.items() if not _unmet_need(other, action)]
     fix = (
         f"Use {' or '.join(others)}."
         if others
-        else "Wrap the environment so that its action space is Discrete."
+        else "Wrap the environment so that it takes a Discrete, MultiDiscrete, MultiBinary or Box."
     )
-    kind = "continuous " if env.action.kind == "continuous" else ""
+    kind = "continuous " if action.kind == "continuous" else "masked " * action.masked
     raise Refusal(
-        f"{agent_name} needs {' or '.join(agent.action_kinds)} actions, but {env_name} has the "
-        f"{kind}action space {env.action.description}. {fix}"
+        f"{agent_name} needs {need}, but {env_name} has the {kind}action space "
+        f"{action.description}. {fix}"
     )
 
 

@@ -9,6 +9,17 @@ from typing import Any
 
 from rlfleet.core.errors import Refusal, did_you_mean
 
+# Modules that environments often use, and whose package has another name.
+_PACKAGES = {
+    "Box2D": "'gymnasium[box2d]'",
+    "PIL": "pillow",
+    "cv2": "opencv-python-headless",
+    "jax": "'gymnasium[jax]'",
+    "mujoco": "'gymnasium[mujoco]'",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+}
+
 
 def import_user_module(name: str) -> ModuleType:
     """The module may be in the current folder, which a console script does not search."""
@@ -23,7 +34,17 @@ def import_user_module(name: str) -> ModuleType:
                 f"There is no module {name} in {Path.cwd()} or on the Python path. "
                 "Run from the folder that holds it, and name it without `.py`."
             ) from None
+        if isinstance(error, ModuleNotFoundError):
+            raise missing_package(name, error) from None
         raise Refusal(f"Importing {name} failed: {type(error).__name__}: {error}") from None
+
+
+def missing_package(user: str, error: ModuleNotFoundError) -> Refusal:
+    module = (error.name or "").partition(".")[0]
+    if not module:
+        return Refusal(f"{user} needs a package that is not installed: {error}")
+    package = _PACKAGES.get(module, module)
+    return Refusal(f"{user} needs {error.name}, which is not installed. Try: pip install {package}")
 
 
 def load_attribute(reference: str) -> Any:

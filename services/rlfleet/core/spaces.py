@@ -1,7 +1,8 @@
 """What an environment shows and accepts, as plain data, and one step of a vector of them."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 
 Array = NDArray[Any]
 EnvKind = Literal["atari", "image", "vector"]
+
+ACTION_MASK = "action_mask"
 
 
 class Spec(BaseModel):
@@ -25,13 +28,32 @@ class ObservationSpec(Spec):
     dtype: str
     categories: tuple[int, ...] = ()
     """How many values each entry takes, counted from 0."""
+    full_scale: float = 255.0
+    """The size of an image's largest value."""
 
 
 class ActionSpec(Spec):
     kind: Literal["discrete", "continuous", "other"]
-    count: int = 0
-    """The number of discrete actions, counted from 0."""
+    choices: tuple[int, ...] = ()
+    """How many values each part of a discrete action takes. `Discrete` has one part.
+
+    An agent gives either the parts, each counted from 0, or one index into their combinations.
+    """
+    masked: bool = False
+    """The last observation is ACTION_MASK: a flag for each choice of each part, end to end."""
+    bounded: tuple[bool, ...] = ()
+    """For each entry of a continuous action, whether -1 to 1 spans all that it can be."""
     description: str
+
+    @property
+    def count(self) -> int:
+        """The combinations of a discrete action's parts."""
+        return math.prod(self.choices)
+
+    @property
+    def size(self) -> int:
+        """The parts or entries of one action."""
+        return len(self.choices or self.bounded)
 
 
 class EnvSpec(Spec):
@@ -58,3 +80,9 @@ class Step:
     """No value lies beyond this observation. With `last` unset, play goes on (a lost life)."""
     first: NDArray[np.bool_]
     last: NDArray[np.bool_]
+
+    @classmethod
+    def blank(cls, env: EnvSpec, count: int) -> Self:
+        specs = env.observations.items()
+        observations = {name: np.empty((count, *s.shape), s.dtype) for name, s in specs}
+        return cls(observations, np.zeros(count, np.float32), *np.zeros((3, count), bool))

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from rlfleet.core.spaces import EnvSpec, Spec
+from rlfleet.core.spaces import ActionSpec, EnvSpec, Spec
 
 OBSERVATION = "observation/"
 
@@ -64,6 +64,42 @@ class DataSpec(Spec):
     """Trained steps for each collected step."""
     priority_exponent: float = 0.0
     """Zero draws uniformly."""
+    max_lag: int | None = None
+    """Makes the table a queue. Use `queue` for that."""
+    actions_in_parts: bool = False
+    """The policy gives each part of a discrete action, not an index into their combinations."""
+
+    @classmethod
+    def queue(
+        cls,
+        *,
+        length: int,
+        batch_size: int,
+        max_lag: int,
+        history: int = 0,
+        extras: dict[str, Column] | None = None,
+        actions_in_parts: bool = False,
+    ) -> "DataSpec":
+        """For an on-policy agent, which must publish after every update.
+
+        An item is `length` rows of one environment and a row to bootstrap from. It is taken once,
+        and only if played with weights at most `max_lag` updates old. It has no padding, and runs
+        on through the ends of episodes: what leads to a `first` row is no transition.
+        """
+        window = Window(history=history, length=length, stride=length)
+        return cls(
+            window=window,
+            chunk_length=window.rows,
+            extras=extras or {},
+            batch_size=batch_size,
+            replay_ratio=1,
+            max_lag=max_lag,
+            actions_in_parts=actions_in_parts,
+        )
+
+    @property
+    def is_queue(self) -> bool:
+        return self.max_lag is not None
 
 
 class TableSpec(DataSpec):
@@ -81,11 +117,12 @@ class TableSpec(DataSpec):
             "reward": Column(dtype="float32"),
             "terminal": Column(dtype="bool"),
             "first": Column(dtype="bool"),
-            "action": Column(dtype="uint8" if env.action.count <= 256 else "int32"),
+            "action": _action_column(env.action, data.actions_in_parts),
         }
         columns |= data.extras
         row_bytes = sum(column.row_bytes for column in columns.values())
         length = max(1, min(data.chunk_length, max_chunk_bytes // row_bytes))
+        length = data.chunk_length if data.is_queue else length
         return cls(**(dict(data) | {"chunk_length": length, "columns": columns}))
 
     @property
@@ -103,7 +140,7 @@ class TableSpec(DataSpec):
     @property
     def reach(self) -> int:
         """How many earlier chunks an item may need beside the one that it ends in."""
-        return math.ceil((self.window.rows - 1) / self.chunk_length)
+        return 0 if self.is_queue else math.ceil((self.window.rows - 1) / self.chunk_length)
 
     @property
     def batch_steps(self) -> int:
@@ -114,3 +151,10 @@ class TableSpec(DataSpec):
         """One batch after decompression."""
         rows = {"always": self.window.rows, "at_window_start": 1, "on_actor": 0}
         return self.batch_size * sum(c.row_bytes * rows[c.kept] for c in self.columns.values())
+
+
+def _action_column(action: ActionSpec, in_parts: bool) -> Column:
+    if action.kind == "continuous":
+        return Column(shape=(action.size,), dtype="float32")
+    largest = max(action.choices) if in_parts else action.count
+    return Column(shape=(action.size,) * in_parts, dtype="uint8" if largest <= 256 else "int32")

@@ -42,7 +42,9 @@ class AtariEnvs(VectorEnv):
             observations={
                 "screen": ObservationSpec(kind="image", shape=self._shape, dtype="uint8")
             },
-            action=ActionSpec(kind="discrete", count=actions, description=f"Discrete({actions})"),
+            action=ActionSpec(
+                kind="discrete", choices=(actions,), description=f"Discrete({actions})"
+            ),
         )
         self.count = count
         self._game = game
@@ -65,7 +67,7 @@ class AtariEnvs(VectorEnv):
         if actions.min() < 0 or actions.max() >= self.spec.action.count:
             # ALE would hang without a word.
             raise ValueError(f"{self._game} has no action {actions.max()} or {actions.min()}")
-        frames, reward, terminal, truncated, info = self._ale.step(actions.astype(np.int32))
+        frames, reward, terminal, truncated, info = self._ale.step(actions.astype(np.int32).ravel())
         first, self._last = self._last, terminal | truncated
         if self._watch_lives:
             terminal = terminal | ((info["lives"] < self._lives) & ~first)

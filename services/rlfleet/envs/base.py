@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 from rlfleet.core.spaces import Array, EnvSpec, Step
 
+FAULTS_IN_A_ROW = 10
+
 
 class VectorEnv(ABC):
     spec: EnvSpec

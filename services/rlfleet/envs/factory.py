@@ -1,24 +1,23 @@
 """Building the environments that the settings name."""
 
-import copy
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
-import gymnasium
 import numpy as np
 
 from rlfleet.core.errors import Refusal
-from rlfleet.core.importing import import_user_module, load_attribute
 from rlfleet.core.settings import EnvSettings
-from rlfleet.core.spaces import EnvSpec
+from rlfleet.core.spaces import ACTION_MASK, Array, EnvSpec, Step
 from rlfleet.envs.atari import AtariEnvs
 from rlfleet.envs.atari_protocol import AtariProtocol
 from rlfleet.envs.base import VectorEnv
+from rlfleet.envs.building import build_gym_env
 from rlfleet.envs.first_steps import minding_first_steps
-from rlfleet.envs.gym import GymEnv, GymEnvs
+from rlfleet.envs.gym import GymEnvs
 from rlfleet.envs.names import is_atari
 from rlfleet.envs.observations import BadValue
+from rlfleet.envs.processes import ProcessEnvs
 
 
 def make_envs(
@@ -34,7 +33,9 @@ def make_envs(
     if is_atari(settings.name):
         protocol = AtariProtocol.model_validate(settings.kwargs)
         return AtariEnvs(settings.name, protocol, count=count, seed=seed, threads=threads)
-    build = partial(_build_gym_env, settings)
+    if settings.processes and not strict:
+        return ProcessEnvs(settings, count=count, seed=seed, on_progress=on_progress)
+    build = partial(build_gym_env, settings)
     return GymEnvs(
         settings.name, build, count=count, seed=seed, strict=strict, on_progress=on_progress
     )
@@ -47,9 +48,9 @@ def probe(settings: EnvSettings) -> EnvSpec:
             minding_first_steps(settings),
             closing(make_envs(settings, count=1, seed=0, strict=True)) as envs,
         ):
-            envs.reset()
-            if envs.spec.action.kind == "discrete":
-                envs.step(np.zeros(1, np.int64))
+            step = envs.reset()
+            if envs.spec.action.kind != "other":
+                envs.step(_some_action(envs.spec, step))
             return envs.spec
     except Refusal:
         raise
@@ -61,17 +62,8 @@ def probe(settings: EnvSettings) -> EnvSpec:
         ) from None
 
 
-def _build_gym_env(settings: EnvSettings) -> GymEnv:
-    kwargs = copy.deepcopy(settings.kwargs)
-    module, colon, target = settings.name.rpartition(":")
-    if colon and all(part.isidentifier() for part in target.split(".")):
-        env = load_attribute(settings.name)(**kwargs)
-        if not isinstance(env, gymnasium.Env):
-            raise Refusal(
-                f"{settings.name} returned a {type(env).__name__}. It must return a gymnasium.Env."
-            )
-        return env
-    if colon:
-        # Gymnasium's own form, module:Id-v0, where importing the module registers the id.
-        import_user_module(module)
-    return gymnasium.make(target, disable_env_checker=True, **kwargs)  # type: ignore[arg-type]
+def _some_action(env: EnvSpec, step: Step) -> Array:
+    if not env.action.masked:
+        return np.zeros((1, env.action.size), np.int64)
+    parts = np.split(step.observations[ACTION_MASK], np.cumsum(env.action.choices)[:-1], axis=-1)
+    return np.stack([flags.argmax(-1) for flags in parts], axis=-1)

@@ -1,4 +1,4 @@
-"""Gymnasium environments, stepped one after another in the actor's own process."""
+"""Gymnasium environments, stepped one after another in this process."""
 
 import contextlib
 import logging
@@ -6,29 +6,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from rlfleet.core.errors import Refusal, RunFailure
-from rlfleet.core.spaces import ActionSpec, Array, EnvSpec, Step
-from rlfleet.envs.base import VectorEnv
-from rlfleet.envs.observations import BadValue, leaves_of
+from rlfleet.core.spaces import Array, Step
+from rlfleet.envs import reading
+from rlfleet.envs.actions import actions_of
+from rlfleet.envs.base import FAULTS_IN_A_ROW, VectorEnv
+from rlfleet.envs.observations import BadValue
+from rlfleet.envs.reading import GymEnv, Reader, Reply
 
 log = logging.getLogger(__name__)
 
-GymEnv = gymnasium.Env[Any, Any]
-
 # An environment has recovered from its faults once it ends an episode or takes this many steps.
 _STEPS_TO_RECOVER = 1000
-_FAULTS_IN_A_ROW = 10
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 @dataclass
 class _Slot:
-    env: GymEnv | None
     seed: int | None
+    env: GymEnv | None = None
+    unread_reset: Reply | None = None
     needs_reset: bool = True
     episode_step: int = 0
     faults: int = 0
@@ -37,7 +35,7 @@ class _Slot:
 class GymEnvs(VectorEnv):
     """An environment that raises or returns bad numbers is named, dropped and built again.
 
-    With `strict`, the first fault is raised instead.
+    With `strict`, the first fault is raised instead. Messages count from `first_index`.
     """
 
     def __init__(
@@ -48,108 +46,78 @@ class GymEnvs(VectorEnv):
         count: int,
         seed: int,
         strict: bool = False,
+        first_index: int = 0,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.count = count
-        self._name = name
+        self._name, self._first_index = name, first_index
         self._build = build
         self._strict = strict
         self._on_progress = on_progress
         self._rng = np.random.default_rng(seed)
-        self._busy = 0
-
-        env = build()
-        self._slots = [_Slot(None if i else env, self._new_seed()) for i in range(count)]
-        self._leaves = list(leaves_of(env.observation_space))
-        if not self._leaves:
-            raise Refusal(f"The observation space of {name} is empty. Give it something to show.")
-        observations = {leaf.name: leaf.spec for leaf in self._leaves}
-        has_image = any(spec.kind == "image" for spec in observations.values())
-        self._first_action = int(np.ravel(getattr(env.action_space, "start", 0))[0])
-        self.spec = EnvSpec(
-            kind="image" if has_image else "vector",
-            observations=observations,
-            action=_action_spec(env.action_space),
-        )
+        self._slots = [_Slot(self._new_seed()) for _ in range(count)]
+        self._until_it_works(0, self._learn_spaces)
 
     def reset(self) -> Step:
         for slot in self._slots:
             slot.needs_reset = True
-        return self.step(np.zeros(self.count, np.int64))
+        return self._step_all([None] * self.count)
 
     def step(self, actions: Array) -> Step:
-        step = Step(
-            {
-                n: np.empty((self.count, *s.shape), s.dtype)
-                for n, s in self.spec.observations.items()
-            },
-            np.zeros(self.count, np.float32),
-            *np.zeros((3, self.count), bool),
-        )
-        for index, action in enumerate(actions.tolist()):
-            self._busy = index
-            while not self._try_step(index, action, step):
-                pass
-        return step
+        return self._step_all(self._actions.translate(actions))
 
     def close(self) -> None:
         for slot in self._slots:
             self._discard(slot)
 
     def whereabouts(self) -> str:
-        step = self._slots[self._busy].episode_step
-        return f"environment {self._busy} of {self._name}, at step {step} of its episode"
+        index, step = self._first_index + self._busy, self._slots[self._busy].episode_step
+        return f"environment {index} of {self._name}, at step {step} of its episode"
 
-    def _try_step(self, index: int, action: int, step: Step) -> bool:
-        slot = self._slots[index]
-        self._on_progress()
-        try:
-            if slot.needs_reset:
-                self._start_episode(slot, index, step)
-            else:
-                self._advance(slot, index, action, step)
-        except Exception as error:
-            if self._strict:
-                raise
-            self._replace(slot, error)
-            return False
-        return True
-
-    def _start_episode(self, slot: _Slot, index: int, step: Step) -> None:
-        slot.episode_step = 0
-        if slot.env is None:
-            slot.env = self._build()
-        result = slot.env.reset(seed=slot.seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise BadValue("reset() must return (observation, info)")
-        self._write_observation(result[0], index, step)
-        step.first[index] = True
-        slot.seed, slot.needs_reset = None, False
-
-    def _advance(self, slot: _Slot, index: int, action: int, step: Step) -> None:
+    def _learn_spaces(self, slot: _Slot) -> None:
+        """Only a reset shows whether there is an action mask."""
+        slot.unread_reset = self._reset(slot)
         assert slot.env is not None
-        slot.episode_step += 1
-        result = slot.env.step(action + self._first_action)
-        if len(result) != 5:
-            raise BadValue(
-                "step() must return (observation, reward, terminated, truncated, info), "
-                f"not {len(result)} values"
-            )
-        observation, raw_reward, terminated, truncated, _ = result
-        reward = raw_reward if type(raw_reward) is float else float(np.asarray(raw_reward).item())
-        if not abs(reward) <= _LARGEST_REWARD:
-            raise BadValue(f"reward is not finite ({reward})")
-        self._write_observation(observation, index, step)
-        slot.needs_reset = bool(terminated or truncated)
-        step.reward[index] = reward
-        step.terminal[index] = bool(terminated)
-        step.last[index] = slot.needs_reset
+        self._actions = actions_of(slot.env.action_space)
+        self._reader = Reader(self._name, slot.env, self._actions.spec, slot.unread_reset)
+        self.spec = self._reader.spec
+
+    def _step_all(self, actions: list[Any]) -> Step:
+        step = Step.blank(self.spec, self.count)
+        for index, action in enumerate(actions):
+            self._until_it_works(index, self._step_one, action, step)
+        return step
+
+    def _until_it_works(self, index: int, work: Callable[..., None], *arguments: Any) -> None:
+        self._busy, slot = index, self._slots[index]
+        while True:
+            self._on_progress()
+            try:
+                return work(slot, *arguments)
+            except Exception as error:
+                if self._strict or isinstance(error, Refusal):
+                    raise
+                self._replace(slot, error)
+
+    def _step_one(self, slot: _Slot, action: Any, step: Step) -> None:
+        if is_first := slot.needs_reset:
+            reply, slot.unread_reset = slot.unread_reset or self._reset(slot), None
+        else:
+            assert slot.env is not None
+            slot.episode_step += 1
+            reply = reading.advance(slot.env, action)
+        assert slot.env is not None
+        self._reader.write(slot.env, reply, step, self._busy)
+        step.first[self._busy], slot.needs_reset = is_first, reply.is_last
         if slot.needs_reset or slot.episode_step >= _STEPS_TO_RECOVER:
             slot.faults = 0
 
-    def _write_observation(self, observation: Any, index: int, step: Step) -> None:
-        for leaf in self._leaves:
-            step.observations[leaf.name][index] = leaf.read(observation)
+    def _reset(self, slot: _Slot) -> Reply:
+        slot.episode_step = 0
+        if slot.env is None:
+            slot.env = self._build()
+        seed, slot.seed = slot.seed, None
+        return reading.reset(slot.env, seed)
 
     def _replace(self, slot: _Slot, error: Exception) -> None:
         is_bad_value = isinstance(error, BadValue)
@@ -157,7 +125,7 @@ class GymEnvs(VectorEnv):
         fault = f"In {self.whereabouts()}, {cause}."
         self.faults += 1
         slot.faults += 1
-        if slot.faults >= _FAULTS_IN_A_ROW:
+        if slot.faults >= FAULTS_IN_A_ROW:
             raise RunFailure(f"{fault} That is its {slot.faults}th fault in a row.") from error
         log.warning(
             "%s The episode is dropped and the environment replaced.",
@@ -168,7 +136,7 @@ class GymEnvs(VectorEnv):
         slot.seed, slot.needs_reset = self._new_seed(), True
 
     def _discard(self, slot: _Slot) -> None:
-        env, slot.env = slot.env, None
+        env, slot.env, slot.unread_reset = slot.env, None, None
         # A broken environment may well fail to close too.
         with contextlib.suppress(Exception):
             if env is not None:
@@ -176,10 +144,3 @@ class GymEnvs(VectorEnv):
 
     def _new_seed(self) -> int:
         return int(self._rng.integers(2**31 - 1))
-
-
-def _action_spec(space: spaces.Space[Any]) -> ActionSpec:
-    if isinstance(space, spaces.Discrete):
-        return ActionSpec(kind="discrete", count=int(space.n), description=str(space))
-    is_continuous = isinstance(space, spaces.Box)
-    return ActionSpec(kind="continuous" if is_continuous else "other", description=str(space))

@@ -1,5 +1,6 @@
 """Reading any Gymnasium observation as a few named arrays."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from rlfleet.core.errors import Refusal
 from rlfleet.core.spaces import Array, ObservationSpec
 
 _SMALLEST_IMAGE_SIDE = 5
+# A bound beyond this says nothing about the usual size of a pixel.
+_LARGEST_IMAGE_VALUE = 2**16
 
 
 class BadValue(Exception):
@@ -24,7 +27,8 @@ class Leaf:
     path: tuple[str | int, ...]
     spec: ObservationSpec
     declared_shape: tuple[int, ...]
-    channels_first: bool = False
+    axes: tuple[int, ...] = ()
+    """The order that puts an image's height and width first."""
     start: Array | int = 0
 
     @property
@@ -41,11 +45,11 @@ class Leaf:
             raise BadValue(f"{self.name} is missing, or is not an array") from None
         self._check_form(value)
         if self.spec.kind == "categories":
-            value = (value - self.start).reshape(-1)
+            value = (value.reshape(self.declared_shape) - self.start).reshape(-1)
             if (value < 0).any() or (value >= self.spec.categories).any():
                 raise BadValue(f"{self.name} is outside its space")
-        elif self.channels_first:
-            value = np.moveaxis(value, 0, -1)
+        elif self.axes:
+            value = value.reshape(self.declared_shape).transpose(self.axes)
         return self._convert(value).reshape(self.spec.shape)
 
     def _check_form(self, value: Array) -> None:
@@ -102,16 +106,36 @@ def leaves_of(space: spaces.Space[Any], path: tuple[str | int, ...] = ()) -> Ite
 
 def _box_leaf(space: spaces.Box, path: tuple[str | int, ...]) -> Leaf:
     shape = space.shape
-    dtype = "uint8" if space.dtype in (np.uint8, np.bool_) else "float32"
-    channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[0] < shape[1]
-    image = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]
+    is_whole = not np.issubdtype(space.dtype, np.floating)
+    fits_a_byte = is_whole and (space.low >= 0).all() and (space.high <= 255).all()
+    dtype = "uint8" if fits_a_byte else "float32"
     # A matrix of floats is more often a table of features than a picture.
-    may_be_image = len(shape) == 3 or (len(shape) == 2 and dtype == "uint8")
-    if may_be_image and min(image[:2]) >= _SMALLEST_IMAGE_SIDE:
-        spec = ObservationSpec(kind="image", shape=image, dtype=dtype)
-        return Leaf(path, spec, shape, channels_first)
-    size = int(np.prod(shape))
-    return Leaf(path, ObservationSpec(kind="vector", shape=(size,), dtype=dtype), shape)
+    axes = _image_axes(shape) if len(shape) > 2 or fits_a_byte else ()
+    if not axes:
+        spec = ObservationSpec(kind="vector", shape=(math.prod(shape),), dtype=dtype)
+        return Leaf(path, spec, shape)
+    height, width, *channels = (shape[axis] for axis in axes)
+    largest = float(max(np.abs(bound, dtype=np.float64).max() for bound in (space.low, space.high)))
+    spec = ObservationSpec(
+        kind="image",
+        shape=(height, width, math.prod(channels)),
+        dtype=dtype,
+        full_scale=largest if 0 < largest <= _LARGEST_IMAGE_VALUE else 1.0,
+    )
+    return Leaf(path, spec, shape, axes)
+
+
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Height, width and then the rest, if this can be an image or a stack of images."""
+    if not 2 <= len(shape) <= 4:
+        return ()
+    axes = tuple(range(len(shape)))
+    if len(shape) > 2:
+        channels, height, width = shape[-3:]
+        is_channels_first = channels < min(height, width)
+        top = len(shape) - (2 if is_channels_first else 3)
+        axes = (top, top + 1, *axes[:top], *axes[top + 2 :])
+    return axes if min(shape[axes[0]], shape[axes[1]]) >= _SMALLEST_IMAGE_SIDE else ()
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from rlfleet.wire.v1 import replay_pb2 as pb
 log = logging.getLogger(__name__)
 
 _EXPERIENCE = Wait("experience", "the actors to catch up with the replay ratio")
+_SEGMENTS = Wait("experience", "the actors to fill its next batch")
 
 
 @dataclass
@@ -42,10 +43,13 @@ class Feed:
     """Holds one call's batches, and half as many again, so its memory is bounded."""
 
     def __init__(
-        self, member: Member, manifest: Manifest, learner_start: int, is_resumed: bool = False
+        self, member: Member, manifest: Manifest, learner_start: int, updates: int
     ) -> None:
-        self._was_warm, self._index_id = is_resumed, ""
-        self._wait = _EXPERIENCE
+        self._is_queue = manifest.table.is_queue
+        self._was_warm, self._index_id = updates > 0, ""
+        self._wait = self._for_experience = _SEGMENTS if self._is_queue else _EXPERIENCE
+        # The updates that there will be once every batch fetched so far has been used.
+        self._updates_ahead = updates
         self._warming_since: tuple[float, float] | None = None
         self._manifest, self._learner_start = manifest, learner_start
         self._client = member.replay_client()
@@ -80,6 +84,11 @@ class Feed:
                 self._priorities.append(pb.Priorities(index_id=index_id))
             self._priorities[-1].item.extend(ids)
             self._priorities[-1].priority.extend(priorities)
+
+    def skip(self) -> None:
+        """The batch last taken made no update, so a queue must not wait for its weights."""
+        with self._changed:
+            self._updates_ahead -= 1
 
     def collected(self) -> Collected:
         with self._changed:
@@ -129,19 +138,22 @@ class Feed:
             learner_start=self._learner_start,
             items=self._manifest.table.batch_size * self._batches_per_call,
             priorities=priorities,
+            update=self._updates_ahead,
         )
         reply, chunks = self._client.sample(request)
-        self._notice_loss(reply)
+        if not self._is_queue:
+            self._notice_loss(reply)
         batches = []
         if reply.outcome == pb.SampleResponse.OUTCOME_SAMPLED:
             batches = self._unpacker.unpack(reply, chunks, self._batches_per_call)
         if reply.outcome == pb.SampleResponse.OUTCOME_WARMING_UP:
             self._wait = self._warm_up_wait(reply.held_steps, reply.warm_up_share)
         else:
-            self._wait, self._warming_since = _EXPERIENCE, None
+            self._wait, self._warming_since = self._for_experience, None
         with self._changed:
             self._collected.steps += reply.new_steps
             self._collected.episodes += reply.new_episodes
             self._collected.returns += reply.new_returns
+            self._updates_ahead += len(batches)
             self._ready.extend(Delivery(batch, reply.index_id) for batch in batches)
             self._changed.notify_all()

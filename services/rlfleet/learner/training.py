@@ -59,7 +59,7 @@ class Trainer:
                 closing(Publisher(self._member, self._manifest.run_id, self._checkpoints))
             )
             self._feed = stack.enter_context(
-                closing(Feed(self._member, self._manifest, self._start, self.tally.updates > 0))
+                closing(Feed(self._member, self._manifest, self._start, self.tally.updates))
             )
             self._publish()
             with suppress(Stopping):
@@ -88,17 +88,20 @@ class Trainer:
         return self._feed.take(POLL_SECONDS)
 
     def _learn(self, delivery: Delivery) -> None:
+        self._objective.progress = self.tally.env_steps / self._settings.run.steps
         outcome = self._updater.update(delivery.batch, self.tally.updates)
         if outcome is None:
+            self._feed.skip()
             return
-        window = self._manifest.table.window
-        arrivals = delivery.batch.steps["valid"][window.before + 1 :][: window.length]
+        table, steps = self._manifest.table, delivery.batch.steps
+        arrivals = (steps["valid"] & ~steps["first"])[table.window.before + 1 :]
         self.tally.updates += 1
-        self.tally.trained_steps += int(arrivals.sum())
+        self.tally.trained_steps += int(arrivals[: table.window.length].sum())
         self._feed.report(delivery.index_id, outcome.ids, outcome.priorities)
         self._journal.add(outcome.statistics)
-        # The first update ends the warm-up's random play, so it always goes out.
-        if self.tally.updates == 1 or self._objective.should_publish(self.tally.updates):
+        # The first update ends the warm-up's random play, and a queue waits for every update.
+        is_awaited = self.tally.updates == 1 or table.is_queue
+        if is_awaited or self._objective.should_publish(self.tally.updates):
             self._publish()
 
     def _publish(self) -> None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import TypeVar
 
 import torch
@@ -64,34 +65,38 @@ class Updater:
         self._allocate_optimizer_state()
 
     def update(self, batch: Batch, updates: int) -> Outcome | None:
-        """The update after `updates` earlier ones. None if it was skipped for bad numbers."""
+        """The update after `updates` earlier ones. None if bad numbers spoiled all of it."""
         prepared = self._within_memory(partial(self._prepare, batch, updates))
-        total = Outcome()
+        total, applied = Outcome(), []
         for minibatch in self.objective.minibatches(prepared):
             outcome = self._within_memory(partial(self._find_gradients, minibatch))
-            if not self._step(outcome):
-                return None
-            total.ids += outcome.ids
-            total.priorities += outcome.priorities
-            total.statistics = outcome.statistics
-        self._skips_in_a_row = 0
+            if self._step(outcome):
+                self._skips_in_a_row = 0
+                total.ids += outcome.ids
+                total.priorities += outcome.priorities
+                applied.append(outcome.statistics)
+        if not applied:
+            return None
+        total.statistics = {name: fmean(each[name] for each in applied) for name in applied[0]}
         self.objective.after_step(updates + 1)
         return total
 
     @torch.no_grad()
     def _prepare(self, batch: Batch, updates: int) -> Batch:
         on_device = batch.map(lambda column: column.to(self._device, non_blocking=True))
-        return self.objective.prepare(on_device, updates, Reducer())
+        return self.objective.prepare(
+            on_device, updates, Reducer(self.micro_batch_rows, self._tick)
+        )
 
     def _find_gradients(self, minibatch: Batch) -> Outcome:
         self._drop_gradients()
         count = len(minibatch)
+        size = math.ceil(self.micro_batch_rows * self.objective.entries_per_item)
         columns: dict[str, list[Tensor]] = {}
         priorities = []
-        for begin in range(0, count, self.micro_batch_rows):
+        for begin in range(0, count, size):
             self._tick()
-            whole = self.micro_batch_rows >= count
-            part = minibatch if whole else minibatch[begin : begin + self.micro_batch_rows]
+            part = minibatch if size >= count else minibatch[begin : begin + size]
             with self._autocast():
                 loss = self.objective.loss(part)
             (loss.items.sum() / count).backward()

@@ -1,12 +1,29 @@
 """One feature vector for each step, from any mix of images and vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from rlfleet.nets.preprocessing import Preprocessor
 from rlfleet.nets.settings import EncoderSettings
+
+Activation = Callable[[], nn.Module]
+"""Of dense layers. Convolutions always have ReLU."""
+
+_relu = partial(nn.ReLU, inplace=True)
+
+
+@torch.no_grad()
+def initialise_orthogonally(network: nn.Module, gain: float) -> None:
+    """Every dense and convolutional layer, with zero biases."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            # On a plain copy, since it cannot write to channels-last memory.
+            layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            if layer.bias is not None:
+                layer.bias.zero_()
 
 
 class ConvolutionTorso(nn.Module):
@@ -37,7 +54,9 @@ class ConvolutionTorso(nn.Module):
 class Torso(nn.Module):
     """Reads a `Preprocessor`'s output, and returns [T, B, size]."""
 
-    def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, settings: EncoderSettings, activation: Activation = _relu
+    ) -> None:
         super().__init__()
         images = [
             ConvolutionTorso(image.shape, settings.convolutions)
@@ -47,7 +66,7 @@ class Torso(nn.Module):
         self.size = sum(torso.size for torso in images)
         if preprocessor.vector_size:
             layer = nn.Linear(preprocessor.vector_size, settings.vector_size)
-            self.torsos.append(nn.Sequential(layer, nn.ReLU(inplace=True)))
+            self.torsos.append(nn.Sequential(layer, activation()))
             self.size += settings.vector_size
         self.output = nn.Sequential()
 
@@ -60,12 +79,14 @@ class Torso(nn.Module):
 class Encoder(Torso):
     """A torso and a hidden layer."""
 
-    def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings) -> None:
-        super().__init__(preprocessor, settings)
+    def __init__(
+        self, preprocessor: Preprocessor, settings: EncoderSettings, activation: Activation = _relu
+    ) -> None:
+        super().__init__(preprocessor, settings, activation)
         self.output.append(nn.Linear(self.size, settings.features))
         if settings.layer_norm:
             self.output.append(nn.LayerNorm(settings.features))
-        self.output.append(nn.ReLU(inplace=True))
+        self.output.append(activation())
         self.size = settings.features
 
 

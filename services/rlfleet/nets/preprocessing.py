@@ -1,16 +1,16 @@
 """From observations as they are stored to what the encoder reads, on the network's device."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rlfleet.core.spaces import EnvSpec, ObservationSpec
+from rlfleet.nets.masking import ActionMask
+from rlfleet.nets.moments import State, Sum
 from rlfleet.nets.settings import EncoderSettings
-
-Sum = Callable[[Tensor], Tensor]
 
 # Where images hardly vary, dividing by their spread would blow up the first thing that does.
 _SMALLEST_SPREAD = 0.01
@@ -30,7 +30,7 @@ class ImageInput(nn.Module):
         height, width, channels = spec.shape
         self.stack = settings.frame_stack
         self.shrink = math.ceil(max(height, width) / settings.max_image_size)
-        self.full_scale = 255.0 if spec.dtype == "uint8" else 1.0
+        self.full_scale = spec.full_scale
         self.shape = (-(-height // self.shrink), -(-width // self.shrink), self.stack * channels)
         self.register_buffer("mean", torch.zeros(*self.shape[:2], channels))
         self.register_buffer("variance", torch.zeros(()))
@@ -80,6 +80,7 @@ class Preprocessor(nn.Module):
     def __init__(self, env: EnvSpec, settings: EncoderSettings) -> None:
         super().__init__()
         self.specs = env.observations
+        self.mask = ActionMask(env.action)
         self.history = settings.frame_history(env)
         self.centres_images = settings.centre_images
         self.image_names = [name for name, spec in self.specs.items() if spec.kind == "image"]
@@ -105,22 +106,29 @@ class Preprocessor(nn.Module):
             image(observations[name])
             for name, image in zip(self.image_names, self.images, strict=True)
         ]
-        vectors = [
-            _as_vector(observations[name][self.history :], spec)
+        return [*inputs, self.vectors(observations, self.history)] if self.vector_size else inputs
+
+    def vectors(self, observations: Mapping[str, Tensor], first_row: int = 0) -> Tensor:
+        parts = [
+            _as_vector(observations[name][first_row:], spec)
             for name, spec in self.specs.items()
             if spec.kind != "image"
         ]
-        return [*inputs, torch.cat(vectors, dim=-1)] if vectors else inputs
+        return torch.cat(parts, dim=-1)
 
-    def calibrate(self, observations: Mapping[str, Tensor], valid: Tensor, total: Sum) -> None:
-        if not self.centres_images:
-            return
-        states = {
+    def calibrated(
+        self, observations: Mapping[str, Tensor], valid: Tensor, total: Sum
+    ) -> dict[nn.Module, State]:
+        """The state that each image's input would have after `calibrate`."""
+        return {
             image: image.calibrated(observations[name], valid, total)
             for name, image in zip(self.image_names, self.image_inputs, strict=True)
+            if self.centres_images
         }
-        # This allocates nothing, so running out of memory cannot leave it half done.
-        for image, state in states.items():
+
+    def calibrate(self, observations: Mapping[str, Tensor], valid: Tensor, total: Sum) -> None:
+        # Loading allocates nothing, so running out of memory cannot leave this half done.
+        for image, state in self.calibrated(observations, valid, total).items():
             image.load_state_dict(state)
 
 

@@ -52,6 +52,11 @@ class Costs:
         return min(self.batch_size, self.manifest.settings.learner.micro_batch_rows or 2**31)
 
     @property
+    def redis_url(self) -> str | None:
+        """A queue never leaves replay's own memory."""
+        return None if self.manifest.table.is_queue else self.manifest.settings.replay.redis_url
+
+    @property
     def step_bytes(self) -> float:
         """As `replay.bytes` counts a step."""
         return self.measured.actor.step_bytes + self.measured.actor.index_bytes
@@ -60,6 +65,8 @@ class Costs:
     def fewest_steps(self) -> int:
         """Below this, windows would be evicted before they were complete."""
         table = self.manifest.table
+        if table.is_queue:
+            return (self.batch_size + self.envs) * table.window.length
         return 2 * self.actors * self.envs * (table.reach + 1) * table.chunk_length
 
     def actor(self, envs: int | None = None) -> Parts:
@@ -89,7 +96,7 @@ class Costs:
             "calls in flight": in_flight,
             "index": round(steps * actor.index_bytes),
         }
-        if not self.manifest.settings.replay.redis_url:
+        if not self.redis_url:
             parts["experience"] = round(steps * actor.step_bytes)
         return parts
 
@@ -159,7 +166,7 @@ class Costs:
     @property
     def _sample_bytes(self) -> int:
         table = self.manifest.table
-        rows = self.batch_size * (table.window.rows + table.chunk_length)
+        rows = self.batch_size * (table.window.rows + table.chunk_length * (not table.is_queue))
         return round(batches_per_call(table) * rows * self.measured.actor.step_bytes)
 
 

@@ -21,9 +21,10 @@ def helm_values(plan: Plan, costs: Costs) -> dict[str, Any]:
         return {"resources": {"requests": {"memory": memory}, "limits": {"memory": memory}}}
 
     actor = costs.manifest.settings.actor
-    # The chart keeps experience in Redis, wherever a local run would.
+    # The chart keeps a pool in Redis, wherever a local run would.
     replay = costs.replay(plan.replay_steps)
-    replay.pop("experience", None)
+    if not costs.manifest.table.is_queue:
+        replay.pop("experience", None)
     learner = plan.of_role("learner").memory_bytes
     return {
         "actor": {"replicas": actor.count} | resources(total(costs.actor()) * _ACTOR_MARGIN),

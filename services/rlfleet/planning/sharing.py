@@ -61,6 +61,8 @@ class Sharing:
     @property
     def wanted_steps(self) -> int:
         settings = self.costs.manifest.settings
+        if self.costs.manifest.table.is_queue:
+            return self.costs.fewest_steps
         return min(settings.replay.max_steps, settings.run.steps)
 
     def services(self, rows: int, steps: int) -> list[ServicePlan]:
@@ -94,7 +96,7 @@ class Sharing:
 
     @property
     def _redis_is_here(self) -> bool:
-        url = self.costs.manifest.settings.replay.redis_url
+        url = self.costs.redis_url
         return url is not None and urlsplit(url).hostname in (None, "localhost", "127.0.0.1", "::1")
 
     def fits_gpu(self, rows: int) -> bool:

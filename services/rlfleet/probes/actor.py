@@ -7,7 +7,8 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from rlfleet.actor.writer import SealedBlock, Writer
+from rlfleet.actor.segments import writer_for
+from rlfleet.actor.writer import SealedBlock
 from rlfleet.agents.base import Situation
 from rlfleet.agents.registry import AnyAgent, agent_of
 from rlfleet.core.manifest import Manifest
@@ -70,14 +71,15 @@ def _act(
 ) -> Generator[SealedBlock | None, None, None]:
     """Plays as in the warm-up, and pauses after each step."""
     policy = agent.policy(network, np.random.default_rng(0))
-    writer = Writer(manifest.table, count, policy.first_priorities)
+    writer = writer_for(manifest.table, count, policy)
     situation = Situation(np.zeros(count), updates=0)
     with closing(make_envs(manifest.settings.env, count=count, seed=0)) as envs:
         state, step = policy.initial_state(count), envs.reset()
         while True:
             decision = policy.act(step, state, situation)
-            block = writer.append(step, decision.actions, decision.extras)
-            state, step = decision.state, envs.step(decision.actions)
+            following = envs.step(decision.actions)
+            block = writer.append(step, decision.actions, decision.extras, following)
+            state, step = decision.state, following
             yield block
 
 
@@ -88,7 +90,8 @@ def _sample(acting: Iterator[SealedBlock | None], *, growth_bytes: int) -> list[
         if block is not None:
             blocks.append(block)
         seconds = time.monotonic() - started
-        has_enough = len(blocks) >= 4 and (steps >= _SAMPLE_STEPS or seconds > _SAMPLE_SECONDS)
+        is_long = steps >= _SAMPLE_STEPS or seconds > _SAMPLE_SECONDS
+        has_enough = is_long and len(blocks) >= (1 if steps > 2 * _SAMPLE_STEPS else 4)
         has_grown = process_usage().memory_bytes - at_start > growth_bytes
         if has_enough or has_grown or seconds > _SAMPLE_PATIENCE_SECONDS:
             break

@@ -1,7 +1,7 @@
 """Measuring at growing sizes, while that stays quick and safe."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rlfleet.core.units import MIB
 from rlfleet.runtime.limits import available_memory, process_usage
@@ -16,13 +16,19 @@ def peak_bytes() -> int:
     return process_usage().peak_memory_bytes + offspring_bytes()
 
 
-def growing_sizes(target: int, *, slow_seconds: float, budget: int | None) -> Iterator[int]:
+def growing_sizes(
+    target: int,
+    *,
+    slow_seconds: float,
+    budget: int | None,
+    clock: Callable[[], float] = time.monotonic,
+) -> Iterator[int]:
     """1, 4, 16 and so on, up to `target`. It stops early once it has two to draw a line through."""
     size, at_start = 1, peak_bytes()
     while True:
-        started = time.monotonic()
+        started = clock()
         yield size
-        is_slow = size > 1 and time.monotonic() - started > slow_seconds
+        is_slow = size > 1 and clock() - started > slow_seconds
         if size >= target or is_slow:
             return
         peak, room = peak_bytes(), available_memory() // 2

@@ -1,6 +1,7 @@
 """Measures a learner: the real network and optimiser, and real updates of a few sizes."""
 
 import os
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,7 +34,10 @@ def measure(manifest: Manifest, shell: int) -> Iterator[LearnerCosts]:
 
     peaks: dict[int, int] = {}
     most_rows = min(table.batch_size, learner.micro_batch_rows or table.batch_size)
-    for rows in growing_sizes(most_rows, slow_seconds=2.5, budget=manifest.settings.run.memory):
+    # By CPU time, so that a busy machine does not stop it early. Small tensors fragment the heap
+    # and large ones do not, so a line through the first two sizes alone runs up to 40% high.
+    budget = manifest.settings.run.memory
+    for rows in growing_sizes(most_rows, slow_seconds=4, budget=budget, clock=time.thread_time):
         batch = blank_batch(table, rows)
         # The second update finds the heap as later ones will.
         try:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from rlfleet.core.manifest import Manifest
 from rlfleet.replay.limiter import RateLimiter
+from rlfleet.replay.news import News
 from rlfleet.replay.pool import Capacity, MissingChunks, Pool, Sample
 from rlfleet.replay.records import checked_insert
 from rlfleet.replay.store import Store, StoreUnavailable
@@ -21,7 +22,6 @@ from rlfleet.wire.v1 import replay_pb2 as pb
 log = logging.getLogger(__name__)
 
 _SAVE_PRIORITIES_SECONDS = 10.0
-_RETURNS_KEPT = 1000
 
 
 class Exchange:
@@ -61,8 +61,10 @@ class Exchange:
         self._trouble = "the index to be built"
         self._learner_start = 0
         self._priorities_saved_at = time.monotonic()
-        self._unreported: Counter[str] = Counter()
-        self._unreported_returns: deque[float] = deque(maxlen=_RETURNS_KEPT)
+        self._news = News()
+
+    def reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
+        raise ValueError("this run's table is a pool, which takes inserts without credit")
 
     def insert(self, request: pb.InsertRequest) -> pb.InsertResponse:
         chunks, items = checked_insert(request, self._table)
@@ -83,8 +85,7 @@ class Exchange:
                 return pb.InsertResponse(outcome=pb.InsertResponse.OUTCOME_MISSING_CHUNKS)
             self._limiter.count_insert(request.steps, was_warm=was_warm)
             self._totals["inserted_steps"] += request.steps
-            self._unreported.update(steps=request.steps, episodes=request.episodes)
-            self._unreported_returns.extend(request.returns)
+            self._news.add(request)
             return stored
 
     def sample(self, request: pb.SampleRequest) -> tuple[pb.SampleResponse, list[bytes]]:
@@ -204,16 +205,9 @@ class Exchange:
         pool.update_priorities(ids[is_good], priorities[is_good])
 
     def _describe(self, pool: Pool, sample: Sample | None) -> pb.SampleResponse:
-        response = pb.SampleResponse(
-            index_id=pool.index.id,
-            new_steps=self._unreported["steps"],
-            new_episodes=self._unreported["episodes"],
-            new_returns=self._unreported_returns,
-            held_steps=pool.index.steps,
-            warm_up_share=pool.warm_up_share,
-        )
-        self._unreported.clear()
-        self._unreported_returns.clear()
+        response = self._news.take()
+        response.index_id, response.held_steps = pool.index.id, pool.index.steps
+        response.warm_up_share = pool.warm_up_share
         if sample is None:
             outcomes = pb.SampleResponse
             response.outcome = (

@@ -8,6 +8,7 @@ from rlfleet.core.manifest import Manifest
 from rlfleet.replay.exchange import Exchange
 from rlfleet.replay.memory_store import MemoryStore
 from rlfleet.replay.metrics import ReplayCollector
+from rlfleet.replay.queue import Queue
 from rlfleet.replay.redis_store import RedisStore
 from rlfleet.replay.servicer import Replay
 from rlfleet.replay.store import Store, StoreUnavailable
@@ -39,12 +40,16 @@ def run(service: Service) -> None:
     member = Member(service, address=options.advertise or f":{service.grpc_port}")
     stores = _Stores(options)
 
-    def serve(manifest: Manifest) -> None:
+    def open_table(manifest: Manifest) -> Exchange | Queue:
+        if manifest.table.is_queue:
+            return Queue(manifest, totals)
         index_bytes = int(available_memory() * _INDEX_SHARE)
         with service.waits.during(Wait("disk", "the saved replay to be loaded")):
             store = stores.for_run(manifest)
-        exchange = Exchange(manifest, store, totals, max_index_bytes=index_bytes)
-        servicer.exchange = exchange
+        return Exchange(manifest, store, totals, max_index_bytes=index_bytes)
+
+    def serve(manifest: Manifest) -> None:
+        servicer.exchange = exchange = open_table(manifest)
         try:
             _maintain_forever(exchange, member)
         finally:
@@ -60,7 +65,7 @@ def run(service: Service) -> None:
         member.follow(serve)
 
 
-def _maintain_forever(exchange: Exchange, member: Member) -> None:
+def _maintain_forever(exchange: Exchange | Queue, member: Member) -> None:
     service = member.service
     while True:
         try:

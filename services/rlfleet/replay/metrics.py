@@ -16,7 +16,7 @@ _GAUGES = {
 _COUNTERS = {
     "inserted_steps": "Steps taken in.",
     "sampled_steps": "Trained steps handed to the learner.",
-    "evicted_steps": "Steps dropped to make room.",
+    "evicted_steps": "Steps dropped to make room, or from a queue for being too old.",
     "bad_priorities": "Priority updates ignored for being negative or not finite.",
 }
 

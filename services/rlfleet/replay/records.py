@@ -61,8 +61,18 @@ def decode_record(data: bytes, table: TableSpec) -> tuple[Block, Array]:
 
 def checked_insert(request: pb.InsertRequest, table: TableSpec) -> tuple[list[bytes], Array]:
     """The chunks and the items. Raises ValueError, with the cause, if they do not fit the table."""
-    if not (request.writer.isascii() and request.writer.isalnum() and len(request.writer) <= 32):
+    chunks = checked_chunks(request, table)
+    return chunks, _checked_items(request.items, len(chunks), request.sequence, table)
+
+
+def checked_writer(writer: str) -> str:
+    if not (writer.isascii() and writer.isalnum() and len(writer) <= 32):
         raise ValueError("the writer must be 1 to 32 letters and digits")
+    return writer
+
+
+def checked_chunks(request: pb.InsertRequest, table: TableSpec) -> list[bytes]:
+    checked_writer(request.writer)
     if not 0 < len(request.chunks) <= _MAX_STREAMS:
         raise ValueError(f"an insert must have 1 to {_MAX_STREAMS} chunks")
     chunks = list(request.chunks)
@@ -72,7 +82,7 @@ def checked_insert(request: pb.InsertRequest, table: TableSpec) -> tuple[list[by
         raise ValueError(f"{rows} rows cannot hold that many steps or episodes")
     if not all(map(math.isfinite, request.returns)):
         raise ValueError("a return is not finite")
-    return chunks, _checked_items(request.items, len(chunks), request.sequence, table)
+    return chunks
 
 
 def _checked_items(message: pb.Items, streams: int, sequence: int, table: TableSpec) -> Array:

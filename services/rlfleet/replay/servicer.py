@@ -7,6 +7,7 @@ import grpc
 
 from rlfleet.replay.exchange import Exchange
 from rlfleet.replay.pool import NoRoom
+from rlfleet.replay.queue import Queue
 from rlfleet.replay.store import StoreUnavailable
 from rlfleet.wire.limits import PIECE_BYTES
 from rlfleet.wire.v1 import replay_pb2 as pb
@@ -15,11 +16,17 @@ from rlfleet.wire.v1.replay_pb2_grpc import ReplayServicer
 
 class Replay(ReplayServicer):
     def __init__(self) -> None:
-        self.exchange: Exchange | None = None
+        self.exchange: Exchange | Queue | None = None
 
     def Insert(self, request: pb.InsertRequest, context: grpc.ServicerContext) -> pb.InsertResponse:
         with self._exchange_for(request.run_id, context) as exchange:
             return exchange.insert(request)
+
+    def Reserve(
+        self, request: pb.ReserveRequest, context: grpc.ServicerContext
+    ) -> pb.ReserveResponse:
+        with self._exchange_for(request.run_id, context) as exchange:
+            return exchange.reserve(request)
 
     def Sample(
         self, request: pb.SampleRequest, context: grpc.ServicerContext
@@ -36,7 +43,9 @@ class Replay(ReplayServicer):
         yield message
 
     @contextmanager
-    def _exchange_for(self, run_id: str, context: grpc.ServicerContext) -> Iterator[Exchange]:
+    def _exchange_for(
+        self, run_id: str, context: grpc.ServicerContext
+    ) -> Iterator[Exchange | Queue]:
         exchange = self.exchange
         if exchange is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "it has no run yet")

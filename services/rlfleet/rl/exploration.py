@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rlfleet.rl.masks import LOWEST_ALLOWED
+
 
 def ladder_rungs(*, slot: int, fleet_size: int, envs: int) -> NDArray[np.float64]:
     """Each environment's place on the ladder, from 0 (explores most) to 1.
@@ -23,14 +25,16 @@ def epsilon_greedy(
     q: NDArray[np.float32], epsilons: NDArray[np.float64] | float, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     """One action for each row of q, which is [environments, actions]."""
-    count, actions = q.shape
-    explore = rng.random(count) < epsilons
-    return np.where(explore, rng.integers(actions, size=count), q.argmax(-1))
+    explore = rng.random(len(q)) < epsilons
+    allowed_so_far = (q > LOWEST_ALLOWED).cumsum(-1)
+    nth = rng.integers(np.maximum(1, allowed_so_far[:, -1]))
+    random: NDArray[np.int64] = (allowed_so_far > nth[:, None]).argmax(-1)
+    return np.where(explore, random, q.argmax(-1))
 
 
 def behaviour_probabilities(
     q: NDArray[np.float32], actions: NDArray[np.int64], epsilons: NDArray[np.float64] | float
 ) -> NDArray[np.float64]:
     """How likely `epsilon_greedy` was to choose each action, by the coin or otherwise."""
-    by_chance = epsilons / np.float64(q.shape[-1])
+    by_chance: NDArray[np.float64] = epsilons / np.maximum(1, (q > LOWEST_ALLOWED).sum(-1))
     return np.where(actions == q.argmax(-1), 1 - epsilons + by_chance, by_chance)

@@ -7,6 +7,7 @@ observation that it led to. A discount of zero is a terminal. `valid` is false f
 import torch
 from torch import Tensor
 
+from rlfleet.rl.masks import LOWEST_ALLOWED
 from rlfleet.rl.rescaling import rescale, unrescale
 
 
@@ -64,5 +65,6 @@ def retrace_returns(
 
 def epsilon_greedy_probabilities(q: Tensor, epsilon: float) -> Tensor:
     """Actions are the last axis."""
-    uniform = torch.full_like(q, epsilon / q.shape[-1])
-    return uniform.scatter_(-1, q.argmax(-1, keepdim=True), 1 - epsilon + epsilon / q.shape[-1])
+    allowed, best = (q > LOWEST_ALLOWED).to(q.dtype), q.argmax(-1, keepdim=True)
+    by_chance = allowed * (epsilon / allowed.sum(-1, keepdim=True).clamp(min=1))
+    return by_chance.scatter_(-1, best, by_chance.gather(-1, best) + (1 - epsilon))

@@ -89,6 +89,14 @@ class ReplayClient:
                 metadata=self._credentials.metadata,
             )
 
+    def reserve(self, request: replay_pb.ReserveRequest) -> replay_pb.ReserveResponse:
+        with self._calling("Reserve") as stub:
+            return stub.Reserve(
+                request,
+                timeout=limits.TRANSFER_DEADLINE_SECONDS,
+                metadata=self._credentials.metadata,
+            )
+
     def sample(
         self, request: replay_pb.SampleRequest
     ) -> tuple[replay_pb.SampleResponse, list[bytes]]:

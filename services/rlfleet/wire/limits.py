@@ -20,6 +20,8 @@ WINDOW_BYTES = 1 * MIB
 
 # A server holds a call that cannot go ahead for this long, then says why.
 HOLD_SECONDS = 1.0
+# The longest that an actor which has died or hung keeps others from filling a queue.
+CREDIT_SECONDS = 5.0
 HEARTBEAT_DEADLINE_SECONDS = 3.0
 # Keepalive pings find a dead peer long before this.
 TRANSFER_DEADLINE_SECONDS = 120.0
@@ -30,5 +32,7 @@ _BYTES_PER_CALL = 8 * MIB
 
 
 def batches_per_call(table: TableSpec) -> int:
+    if table.is_queue:
+        return 1
     by_size = min(_BYTES_PER_CALL // table.batch_bytes, MAX_SAMPLE_ITEMS // table.batch_size)
     return max(1, min(_MAX_BATCHES_PER_CALL, by_size))

@@ -1,7 +1,7 @@
 """Agent57's presets. docs/agent57.md gives the reasons and the results."""
 
 from rlfleet.agents.ngu import presets as ngu
-from rlfleet.agents.qlearning.presets import extended
+from rlfleet.agents.presets import extended
 
 PRESETS = extended(
     ngu.PRESETS,

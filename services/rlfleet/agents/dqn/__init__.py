@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class DQN(Agent[DQNSettings, "DQNNetwork"]):
     summary = "Ape-X DQN: feed-forward Q-learning from prioritised replay"
+    reads_masks = True
     settings_model = DQNSettings
 
     @classmethod

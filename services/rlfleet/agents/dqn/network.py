@@ -30,5 +30,4 @@ class DQNNetwork(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         """From the preprocessor's output for one row, to Q-values [B, actions]."""
-        q: Tensor = self.head(self.encoder(inputs)[0])
-        return q
+        return self.preprocessor.mask.over_combinations(self.head(self.encoder(inputs)), inputs)[0]

@@ -1,6 +1,7 @@
 """DQN's presets. docs/dqn.md gives the reasons and the results."""
 
-from rlfleet.agents.qlearning.presets import COMMON, extended
+from rlfleet.agents.presets import extended
+from rlfleet.agents.qlearning.presets import COMMON
 
 PRESETS = extended(
     COMMON,

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class NGU(Agent[NGUSettingsT, "NGUNetwork"]):
     summary = "Never Give Up: R2D2 with curiosity, for sparse rewards"
+    reads_masks = True
     settings_model = NGUSettings
 
     @classmethod

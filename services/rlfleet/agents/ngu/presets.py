@@ -1,6 +1,7 @@
 """NGU's presets. docs/agent57.md gives the reasons and the results."""
 
-from rlfleet.agents.qlearning.presets import RECURRENT, extended
+from rlfleet.agents.presets import extended
+from rlfleet.agents.qlearning.presets import RECURRENT
 
 PRESETS = extended(
     RECURRENT,

@@ -53,7 +53,7 @@ class RecurrentQ(nn.Module):
     ) -> None:
         """`preprocessor` only gives the shapes of the observations."""
         super().__init__()
-        self.skip_connection = settings.skip_connection
+        self.skip_connection, self.mask = settings.skip_connection, preprocessor.mask
         self.encoder = Encoder(preprocessor, settings)
         size = settings.features + context_size
         self.core: ResettingLSTM | None = None
@@ -67,7 +67,10 @@ class RecurrentQ(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Q-values [T, B, actions] and the next state. Episodes start only at 0 and `starts`."""
         features, state = self.unroll(inputs, state, starts)
-        return self.head(features), state
+        return self.q_values(features, inputs), state
+
+    def q_values(self, features: Tensor, inputs: Inputs) -> Tensor:
+        return self.mask.over_combinations(self.head(features), inputs.observations)
 
     def unroll(
         self, inputs: Inputs, state: Tensor, starts: Sequence[int] = ()

@@ -1,12 +1,7 @@
 """What the presets of the Q-learning agents have in common. docs/r2d2.md gives the reasons."""
 
-from typing import Any
-
-from rlfleet.core.settings import Preset
-from rlfleet.core.spaces import EnvKind
-from rlfleet.core.trees import Tree, merge
-
-Presets = dict[Preset, dict[EnvKind, Tree]]
+from rlfleet.agents.presets import SMALL_ENCODER, extended
+from rlfleet.core.trees import Tree
 
 _PAPER: Tree = {
     "run": {"steps": 2_500_000_000},
@@ -17,16 +12,7 @@ _PAPER: Tree = {
 
 _FAST: Tree = {
     "agent": {
-        "network": {
-            "frame_stack": 2,
-            "centre_images": True,
-            "max_image_size": 64,
-            "convolutions": [[16, 6, 3], [32, 3, 2]],
-            "vector_size": 128,
-            "features": 128,
-            "layer_norm": True,
-            "head_size": 128,
-        },
+        "network": SMALL_ENCODER | {"head_size": 128},
         "batch_size": 16,
         "replay_ratio": 4,
         "discount": 0.99,
@@ -61,18 +47,6 @@ _FAST_VECTOR: Tree = {
     "run": {"steps": 200_000},
     "replay": {"min_steps": 1_000, "max_steps": 200_000},
 }
-
-
-def extended(base: Presets, **changes: dict[str, Any]) -> Presets:
-    """`base`, overlaid with the changes named after a preset, and then with those named after a
-    preset and a kind of environment, such as `fast_atari`."""
-    return {
-        preset: {
-            kind: merge(values, changes.get(preset, {}), changes.get(f"{preset}_{kind}", {}))
-            for kind, values in kinds.items()
-        }
-        for preset, kinds in base.items()
-    }
 
 
 COMMON = extended(

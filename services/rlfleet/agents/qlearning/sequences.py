@@ -43,8 +43,8 @@ class Sequences:
     def target_q(self, network: RecurrentQ, inputs: Inputs, state: Tensor) -> Tensor:
         """From the row after the anchor on."""
         features, _ = network.unroll(inputs, state, self._starts)
-        q: Tensor = network.head(features[self._window.burn_in + 1 :])
-        return q
+        rows = slice(self._window.burn_in + 1, None)
+        return network.q_values(features[rows], inputs[rows])
 
     def losses(self, errors: Tensor, weights: Tensor) -> Tensor:
         """Half the squared errors of each item: [T, B] to [B]."""

@@ -22,6 +22,7 @@ class R2D2(Agent[R2D2Settings, "R2D2Network"]):
     """The parts that need torch load on first use, so that checking settings stays quick."""
 
     summary = "Recurrent Q-learning from prioritised replay"
+    reads_masks = True
     settings_model = R2D2Settings
 
     @classmethod

@@ -20,6 +20,61 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ReserveRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    WRITER_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    writer: _builtins.str
+    turn: _builtins.int
+    """From a reply that granted nothing: keeps the actor's place in the line."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        writer: _builtins.str = ...,
+        turn: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "turn", b"turn", "writer", b"writer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReserveRequest: _TypeAlias = ReserveRequest  # noqa: Y015
+
+@_typing.final
+class ReserveResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANTED_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    LEARNER_START_FIELD_NUMBER: _builtins.int
+    OLDEST_UPDATE_FIELD_NUMBER: _builtins.int
+    granted: _builtins.bool
+    turn: _builtins.int
+    learner_start: _builtins.int
+    """The oldest weights that the block may be played with. They may not be published yet."""
+    oldest_update: _builtins.int
+    def __init__(
+        self,
+        *,
+        granted: _builtins.bool = ...,
+        turn: _builtins.int = ...,
+        learner_start: _builtins.int = ...,
+        oldest_update: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "learner_start", b"learner_start", "oldest_update", b"oldest_update", "turn", b"turn"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReserveResponse: _TypeAlias = ReserveResponse  # noqa: Y015
+
+@_typing.final
 class Items(_message.Message):
     """Windows over the chunks of a block and of the writer's earlier blocks. The lists run in parallel."""
 
@@ -78,6 +133,8 @@ class InsertRequest(_message.Message):
     EPISODES_FIELD_NUMBER: _builtins.int
     RETURNS_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
+    LEARNER_START_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     writer: _builtins.str
     """Never reused, not even by a restarted actor. Letters and digits, 32 at most."""
@@ -89,6 +146,9 @@ class InsertRequest(_message.Message):
     """Episodes that ended in the block, and the returns of those that measure the policy."""
     turn: _builtins.int
     """From a THROTTLED reply: keeps the actor's place in the line."""
+    learner_start: _builtins.int
+    """For a queue, where each chunk is one item and `items` is empty: the weights that played it."""
+    update: _builtins.int
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """One zstd frame for each environment, each declaring the table's chunk size."""
@@ -111,10 +171,12 @@ class InsertRequest(_message.Message):
         episodes: _builtins.int = ...,
         returns: _abc.Iterable[_builtins.float] | None = ...,
         turn: _builtins.int = ...,
+        learner_start: _builtins.int = ...,
+        update: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "episodes", b"episodes", "items", b"items", "returns", b"returns", "run_id", b"run_id", "sequence", b"sequence", "steps", b"steps", "turn", b"turn", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "episodes", b"episodes", "items", b"items", "learner_start", b"learner_start", "returns", b"returns", "run_id", b"run_id", "sequence", b"sequence", "steps", b"steps", "turn", b"turn", "update", b"update", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,10 +265,13 @@ class SampleRequest(_message.Message):
     LEARNER_START_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
     PRIORITIES_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     learner_start: _builtins.int
     """A new value resets the rate limiter's balance."""
     items: _builtins.int
+    update: _builtins.int
+    """For a queue: the updates behind the weights that will learn from this batch."""
     @_builtins.property
     def priorities(self) -> _containers.RepeatedCompositeFieldContainer[Global___Priorities]: ...
     def __init__(
@@ -216,10 +281,11 @@ class SampleRequest(_message.Message):
         learner_start: _builtins.int = ...,
         items: _builtins.int = ...,
         priorities: _abc.Iterable[Global___Priorities] | None = ...,
+        update: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "learner_start", b"learner_start", "priorities", b"priorities", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "learner_start", b"learner_start", "priorities", b"priorities", "run_id", b"run_id", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,7 +339,9 @@ class SampleResponse(_message.Message):
     """From 0 to 1."""
     @_builtins.property
     def item(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One entry for each item, in the order of the strata that they were drawn from."""
+        """One entry for each item, in the order of the strata that they were drawn from.
+        From a queue, `item` names the environment that played the segment.
+        """
 
     @_builtins.property
     def probability(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...

@@ -49,6 +49,11 @@ class ReplayStub:
                 request_serializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 _registered_method=True)
+        self.Reserve = channel.unary_unary(
+                '/rlfleet.v1.Replay/Reserve',
+                request_serializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveRequest.SerializeToString,
+                response_deserializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveResponse.FromString,
+                _registered_method=True)
 
 
 class ReplayServicer:
@@ -75,6 +80,14 @@ class ReplayServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reserve(self, request, context):
+        """For a queue: asks for the credit to play one block, or renews it. A credit ends with that
+        block's insert, or five seconds after its last renewal. Blocks for about a second at most.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -87,6 +100,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveRequest.FromString,
+                    response_serializer=rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -148,6 +166,33 @@ class Replay:
             '/rlfleet.v1.Replay/Sample',
             rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             rlfleet_dot_wire_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rlfleet.v1.Replay/Reserve',
+            rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveRequest.SerializeToString,
+            rlfleet_dot_wire_dot_v1_dot_replay__pb2.ReserveResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,10 @@ class ReplayStub:
     """Applies new priorities, then draws items. Blocks for about a second at most.
     The first message holds everything but the chunks that did not fit in it.
     """
+    Reserve: _grpc.UnaryUnaryMultiCallable[_replay_pb2.ReserveRequest, _replay_pb2.ReserveResponse]
+    """For a queue: asks for the credit to play one block, or renews it. A credit ends with that
+    block's insert, or five seconds after its last renewal. Blocks for about a second at most.
+    """
 
 @_typing.type_check_only
 class ReplayAsyncStub(ReplayStub):
@@ -64,6 +68,10 @@ class ReplayAsyncStub(ReplayStub):
     Sample: _aio.UnaryStreamMultiCallable[_replay_pb2.SampleRequest, _replay_pb2.SampleResponse]  # type: ignore[assignment]
     """Applies new priorities, then draws items. Blocks for about a second at most.
     The first message holds everything but the chunks that did not fit in it.
+    """
+    Reserve: _aio.UnaryUnaryMultiCallable[_replay_pb2.ReserveRequest, _replay_pb2.ReserveResponse]  # type: ignore[assignment]
+    """For a queue: asks for the credit to play one block, or renews it. A credit ends with that
+    block's insert, or five seconds after its last renewal. Blocks for about a second at most.
     """
 
 class ReplayServicer(metaclass=_abc_1.ABCMeta):
@@ -92,6 +100,16 @@ class ReplayServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_replay_pb2.SampleResponse], _abc.AsyncIterator[_replay_pb2.SampleResponse]]:
         """Applies new priorities, then draws items. Blocks for about a second at most.
         The first message holds everything but the chunks that did not fit in it.
+        """
+
+    @_abc_1.abstractmethod
+    def Reserve(
+        self,
+        request: _replay_pb2.ReserveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_replay_pb2.ReserveResponse, _abc.Awaitable[_replay_pb2.ReserveResponse]]:
+        """For a queue: asks for the credit to play one block, or renews it. A credit ends with that
+        block's insert, or five seconds after its last renewal. Blocks for about a second at most.
         """
 
 def add_ReplayServicer_to_server(servicer: ReplayServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,56 @@
+"""Maximum a posteriori policy optimisation (Abdolmaleki et al. 2018)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlfleet.agents.base import Agent, Objective, Policy
+from rlfleet.agents.mpo.presets import PRESETS
+from rlfleet.agents.mpo.settings import MPOSettings
+from rlfleet.core.settings import Preset
+from rlfleet.core.spaces import EnvKind
+from rlfleet.core.table import DataSpec, Window
+
+if TYPE_CHECKING:
+    from rlfleet.agents.mpo.network import MPONetwork
+
+_CHUNK_LENGTH = 16
+
+
+class MPO(Agent[MPOSettings, "MPONetwork"]):
+    summary = "A policy fitted to a critic's better actions, from uniform replay"
+    settings_model = MPOSettings
+    reads_masks = True
+    action_kinds = ("discrete", "continuous")
+
+    @classmethod
+    def preset(cls, name: Preset, kind: EnvKind) -> dict[str, Any]:
+        return PRESETS[name][kind]
+
+    def data_spec(self) -> DataSpec:
+        settings = self.settings
+        history = settings.network.frame_history(self.env)
+        return DataSpec(
+            window=Window(history=history, length=1, lookahead=settings.n_step, stride=1),
+            chunk_length=_CHUNK_LENGTH,
+            batch_size=settings.batch_size,
+            replay_ratio=settings.replay_ratio,
+        )
+
+    def network(self) -> MPONetwork:
+        from rlfleet.agents.mpo.network import MPONetwork
+
+        return MPONetwork(self.env, self.settings.network)
+
+    def policy(self, network: MPONetwork, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.mpo.policy import MPOPolicy
+
+        return MPOPolicy(network, self.settings, self.env, rng)
+
+    def objective(self, network: MPONetwork) -> Objective:
+        from rlfleet.agents.mpo.objective import ContinuousObjective, DiscreteObjective
+
+        kind = DiscreteObjective if self.env.action.kind == "discrete" else ContinuousObjective
+        return kind(network, self.settings, self.env)

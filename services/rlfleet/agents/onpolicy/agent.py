@@ -1,0 +1,35 @@
+"""The parts of an on-policy agent that do not depend on its loss."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from rlfleet.agents.base import Agent, Policy
+from rlfleet.agents.onpolicy.settings import OnPolicySettingsT
+from rlfleet.core.table import DataSpec
+
+if TYPE_CHECKING:
+    from rlfleet.agents.onpolicy.network import ActorCritic
+
+
+class OnPolicyAgent(Agent[OnPolicySettingsT, "ActorCritic"]):
+    action_kinds = ("discrete", "continuous")
+    max_combinations = math.inf
+    reads_masks = True
+    value_heads: ClassVar[int] = 1
+
+    def data_spec(self) -> DataSpec:
+        return self.settings.data_spec(self.env)
+
+    def network(self) -> ActorCritic:
+        from rlfleet.agents.onpolicy.network import ActorCritic
+
+        return ActorCritic(self.env, self.settings.network, self.value_heads)
+
+    def policy(self, network: ActorCritic, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.onpolicy.policy import SamplingPolicy
+
+        return SamplingPolicy(network, self.settings, self.env, rng)

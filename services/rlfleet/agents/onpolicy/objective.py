@@ -1,0 +1,198 @@
+"""Learning from a batch of segments in several passes. Subclasses supply the loss of a step."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.base import Loss, Objective
+from rlfleet.agents.batch import Batch, Reducer
+from rlfleet.agents.onpolicy.network import ActorCritic, Outputs
+from rlfleet.agents.onpolicy.scaling import ReturnFilter
+from rlfleet.agents.onpolicy.segments import Segments
+from rlfleet.agents.onpolicy.settings import OnPolicySettingsT
+from rlfleet.core.spaces import EnvSpec
+from rlfleet.core.table import OBSERVATION
+from rlfleet.rl.advantages import Estimates, episodic_estimates
+from rlfleet.rl.distributions import Distribution, distribution
+
+_LARGEST_SCALED_REWARD = 10.0
+# Image statistics come from this many first batches, and are frozen from then on.
+_CALIBRATION_UPDATES = 10
+
+Columns = dict[str, Tensor]
+Change = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The network's view of some steps now, and what was fixed for them before. All is [T, B]."""
+
+    policy: Distribution
+    values: Tensor
+    steps: Mapping[str, Tensor]
+    rows: Tensor
+    segments: Tensor
+
+
+class OnPolicyObjective(Objective, Generic[OnPolicySettingsT]):
+    """`prepare` evaluates the batch with the present weights, whatever weights played it. Those
+    are the old policy, and a stale segment is corrected towards them."""
+
+    def __init__(self, network: ActorCritic, settings: OnPolicySettingsT, env: EnvSpec) -> None:
+        self._network, self._settings, self._action = network, settings, env.action
+        self._history = network.preprocessor.history
+        self._device = network.value_head.weight.device
+        self._returns = ReturnFilter().to(self._device)
+        self._adam = torch.optim.Adam(network.parameters(), eps=settings.adam_epsilon, fused=True)
+        self.modules = {"network": network, "returns": self._returns}
+        self.optimizers = {"adam": self._adam}
+        self.max_gradient_norm = settings.max_gradient_norm
+        self._pieces_per_item = settings.segment_length // settings.piece_length
+        self.entries_per_item = self._pieces_per_item / settings.minibatches
+        self._segments: Segments | None = None
+        self._once_learned: list[Change] = []
+
+    @abstractmethod
+    def _fix_minibatch(self, steps: Columns) -> Columns:
+        """Whatever needs the whole minibatch."""
+
+    @abstractmethod
+    def _step_losses(self, now: Pass) -> tuple[Tensor, Columns]:
+        """The loss and the statistics of each step."""
+
+    def prepare(self, batch: Batch, updates: int, reducer: Reducer) -> Batch:
+        segments, self._reducer = Segments(batch, self._history), reducer
+        old = reducer.in_parts(self._evaluate, batch)
+        valid, actions = segments.valid, segments.departures("action")
+        parameters = old["parameters"][:-1]
+        log_probabilities = distribution(self._action, parameters).log_probability(actions)
+        log_ratios = log_probabilities - segments.departures("log_probability")
+        rhos = log_ratios.clamp(max=0).exp().where(valid, 1.0)
+        estimates, changes = self._estimate(segments, old["values"], rhos)
+        steps = {
+            "valid": valid,
+            "action": actions,
+            "old_parameters": parameters,
+            "old_log_probability": log_probabilities,
+            "old_values": old["values"][:-1],
+            "rho": rhos,
+            "advantage": estimates.advantages,
+            "returns": estimates.returns,
+        }
+        self._explained = _explained_variance(estimates.returns, old["values"][:-1], valid)
+        self._once_learned = self._input_changes(segments, updates)
+        for change in changes:
+            change()
+        remaining = max(0.0, 1 - self.progress) if self._settings.anneal else 1.0
+        for group in self._adam.param_groups:
+            group["lr"] = self._settings.learning_rate * remaining
+        self._segments = segments
+        return Batch(steps, {})
+
+    def minibatches(self, batch: Batch) -> Iterator[Batch]:
+        """They hold no observations: `loss` fetches those of each part as it needs them."""
+        length, count = self._settings.piece_length, len(batch)
+        offsets = torch.arange(length, device=self._device)[:, None]
+        pieces = count * self._pieces_per_item
+        try:
+            for _ in range(self._settings.epochs):
+                order = torch.randperm(pieces).to(self._device)
+                for chosen in order.tensor_split(min(pieces, self._settings.minibatches)):
+                    rows, segments = chosen // count + offsets, chosen % count
+                    steps = {name: column[rows, segments] for name, column in batch.steps.items()}
+                    valid = steps["valid"]
+                    weights = valid * (len(chosen) / self._reducer.sum(valid.sum()).clamp(min=1))
+                    steps |= self._fix_minibatch(steps) | {"row": rows, "weight": weights}
+                    yield Batch(steps, {"segment": segments})
+        finally:
+            self._segments = None
+
+    def loss(self, part: Batch) -> Loss:
+        assert self._segments is not None
+        rows, segments = part.steps["row"], part.items["segment"]
+        outputs = self._forward(self._segments, rows, segments)
+        policy = distribution(self._action, outputs.parameters)
+        losses, figures = self._step_losses(
+            Pass(policy, outputs.values, part.steps, rows, segments)
+        )
+        valid, weights = part.steps["valid"], part.steps["weight"]
+        with torch.no_grad():
+            figures |= {"rho": part.steps["rho"], "value": outputs.values[..., 0]}
+            sums = (torch.stack([*figures.values()]).where(valid, 0.0) * weights).sum(1)
+        statistics = dict(zip(figures, sums, strict=True))
+        statistics["explained_variance"] = self._explained.expand(len(part))
+        return Loss((losses.where(valid, 0.0) * weights).sum(0), statistics=statistics)
+
+    def after_step(self, updates: int) -> None:
+        # Not sooner, or the weights that learn would see other inputs than those that played.
+        for change in self._once_learned:
+            change()
+        self._once_learned = []
+
+    def _estimate(
+        self, segments: Segments, values: Tensor, rhos: Tensor
+    ) -> tuple[Estimates, list[Change]]:
+        """Advantages [T, B] and returns [T, B, heads], and how lasting state is then to change."""
+        settings, valid, moments = self._settings, segments.valid, self._network.return_moments
+        rewards, changes = segments.arrivals("reward"), list[Change]()
+        discounts = ~segments.arrivals("terminal") * settings.discount
+        if settings.clip_rewards:
+            rewards = rewards.clamp(-1, 1)
+        if settings.scale_rewards:
+            scaled = self._returns.scale(
+                moments,
+                rewards=rewards,
+                discounts=valid * settings.discount,
+                valid=valid,
+                environments=segments.batch.items["id"],
+                reducer=self._reducer,
+            )
+            rewards = scaled.rewards.clamp(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
+            changes.append(partial(self._returns.commit, moments, scaled))
+        advantages, returns = episodic_estimates(
+            rewards=rewards,
+            discounts=discounts,
+            values=values[..., 0],
+            valid=valid,
+            rhos=rhos,
+            decay=settings.trace_decay,
+        )
+        return Estimates(advantages, returns[..., None]), changes
+
+    def _evaluate(self, part: Batch) -> Columns:
+        segments = Segments(part, self._history)
+        outputs = self._forward(segments, *segments.everything())
+        return {"parameters": outputs.parameters, "values": outputs.values}
+
+    def _forward(self, source: Segments, rows: Tensor, segments: Tensor) -> Outputs:
+        stored = source.batch.items.get("state")
+        shape = self._settings.network.state_shape
+        state = rows.new_empty((len(segments), *shape)) if stored is None else stored[segments]
+        outputs: Outputs = self._network(
+            source.stacks(rows, segments), source.first[rows, segments], state
+        )
+        return outputs
+
+    def _input_changes(self, segments: Segments, updates: int) -> list[Change]:
+        network, total = self._network, self._reducer.sum
+        preprocessor, is_real = network.preprocessor, segments.departures("valid")
+        seen = {name: segments.departures(OBSERVATION + name) for name in preprocessor.specs}
+        states = {}
+        if updates < _CALIBRATION_UPDATES:
+            states = preprocessor.calibrated(seen, is_real, total)
+        if network.standardises:
+            vectors = preprocessor.vectors(seen)[is_real]
+            states[network.vector_moments] = network.vector_moments.merged([vectors], total)
+        return [partial(module.load_state_dict, state) for module, state in states.items()]
+
+
+def _explained_variance(returns: Tensor, values: Tensor, valid: Tensor) -> Tensor:
+    targets, guesses = returns[..., 0][valid], values[..., 0][valid]
+    if len(targets) < 2:
+        return returns.new_zeros(())
+    return (1 - (targets - guesses).var() / targets.var()).nan_to_num(0).clamp(min=-1)

@@ -1,0 +1,60 @@
+"""Scaling rewards by the running spread of their discounted sum."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rlfleet.agents.batch import Reducer
+from rlfleet.nets.moments import Moments, State, scale_of
+
+# Environments that share one only blur a statistic.
+_SLOTS = 4096
+
+
+@dataclass(frozen=True)
+class Scaled:
+    rewards: Tensor
+    sums: Tensor
+    moments: State
+
+
+class ReturnFilter(nn.Module):
+    """Each environment's discounted sum of rewards, carried from one segment to its next."""
+
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(_SLOTS, dtype=torch.float64))
+
+    def scale(
+        self,
+        moments: Moments,
+        *,
+        rewards: Tensor,
+        discounts: Tensor,
+        valid: Tensor,
+        environments: Tensor,
+        reducer: Reducer,
+    ) -> Scaled:
+        """Changes nothing until `commit`. `discounts` apply to the sum before each reward."""
+        rewards, discounts = rewards.where(valid, 0).double(), discounts.double()
+        fresh = rewards.clone()
+        for row in range(1, len(fresh)):
+            fresh[row].addcmul_(discounts[row], fresh[row - 1])
+        kept, sums = discounts.cumprod(0), self.sums.tolist()
+        carried = []
+        # One after another, since a batch may hold several segments of one environment.
+        ends = zip(environments.tolist(), fresh[-1].tolist(), kept[-1].tolist(), strict=True)
+        for environment, added, share in ends:
+            carried.append(sums[environment % _SLOTS])
+            sums[environment % _SLOTS] = added + share * carried[-1]
+        filtered = torch.addcmul(fresh, kept, fresh.new_tensor(carried))
+        merged = moments.merged([filtered[valid]], reducer.sum)
+        scaled = (rewards * scale_of(merged["variance"])).float()
+        return Scaled(scaled, fresh.new_tensor(sums), merged)
+
+    def commit(self, moments: Moments, scaled: Scaled) -> None:
+        self.sums.copy_(scaled.sums)
+        moments.load_state_dict(scaled.moments)

@@ -1,0 +1,48 @@
+"""How PPO learns."""
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.onpolicy.objective import Columns, OnPolicyObjective, Pass
+from rlfleet.agents.ppo.settings import PPOSettingsT
+from rlfleet.rl.advantages import clipped_terms
+
+# A ratio beyond this is clipped anyway, or comes from numbers that have broken down.
+_LARGEST_LOG_RATIO = 20.0
+
+
+class PPOObjective(OnPolicyObjective[PPOSettingsT]):
+    def _fix_minibatch(self, steps: Columns) -> Columns:
+        valid, advantages, total = steps["valid"], steps["advantage"], self._reducer.sum
+        count = total(valid.sum())
+        offsets = advantages - total(advantages.where(valid, 0.0).sum()) / count.clamp(min=1)
+        variance = total(offsets.square().where(valid, 0.0).sum()) / (count - 1).clamp(min=1)
+        return {"advantage": torch.where(count > 1, offsets / (variance.sqrt() + 1e-8), advantages)}
+
+    def _step_losses(self, now: Pass) -> tuple[Tensor, Columns]:
+        settings, steps = self._settings, now.steps
+        log_ratios = now.policy.log_probability(steps["action"]) - steps["old_log_probability"]
+        ratios = log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
+        terms = clipped_terms(ratios=ratios, advantages=steps["advantage"], clip=settings.clip)
+        value_losses, entropy = self._value_losses(now), now.policy.entropy()
+        losses = (
+            settings.value_weight * value_losses
+            - steps["rho"] * terms
+            - settings.entropy_weight * entropy
+        )
+        change = ratios.detach() - 1
+        return losses, {
+            "value_loss": value_losses,
+            "entropy": entropy,
+            "kl": change - log_ratios.detach(),
+            "clipped_share": (change.abs() > settings.clip).float(),
+        }
+
+    def _value_losses(self, now: Pass) -> Tensor:
+        returns, clip = now.steps["returns"], self._settings.clip
+        squares = (now.values - returns).square()
+        if self._settings.clip_values:
+            old = now.steps["old_values"]
+            near = now.values.clamp(old - clip, old + clip)
+            squares = torch.maximum(squares, (near - returns).square())
+        return 0.5 * squares.sum(-1)

@@ -1,0 +1,37 @@
+"""Building one agent's presets from another's."""
+
+from typing import Any
+
+from rlfleet.core.settings import Preset
+from rlfleet.core.spaces import EnvKind
+from rlfleet.core.trees import Tree, merge
+
+Presets = dict[Preset, dict[EnvKind, Tree]]
+
+EMPTY: Presets = {
+    "fast": {"atari": {}, "image": {}, "vector": {}},
+    "paper": {"atari": {}, "image": {}, "vector": {}},
+}
+
+# Sized for a CPU. docs/r2d2.md gives the reasons.
+SMALL_ENCODER: Tree = {
+    "frame_stack": 2,
+    "centre_images": True,
+    "max_image_size": 64,
+    "convolutions": [[16, 6, 3], [32, 3, 2]],
+    "vector_size": 128,
+    "features": 128,
+    "layer_norm": True,
+}
+
+
+def extended(base: Presets, **changes: dict[str, Any]) -> Presets:
+    """`base`, overlaid with the changes named after a preset, and then with those named after a
+    preset and a kind of environment, such as `fast_atari`."""
+    return {
+        preset: {
+            kind: merge(values, changes.get(preset, {}), changes.get(f"{preset}_{kind}", {}))
+            for kind, values in kinds.items()
+        }
+        for preset, kinds in base.items()
+    }

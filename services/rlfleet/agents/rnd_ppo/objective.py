@@ -1,0 +1,100 @@
+"""How RND-PPO learns: PPO on two streams of reward, and a predictor beside it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.batch import Batch
+from rlfleet.agents.onpolicy.network import ActorCritic
+from rlfleet.agents.onpolicy.objective import Change, Columns, Pass
+from rlfleet.agents.onpolicy.scaling import ReturnFilter
+from rlfleet.agents.onpolicy.segments import Segments
+from rlfleet.agents.ppo.objective import PPOObjective
+from rlfleet.agents.rnd_ppo.novelty import Novelty
+from rlfleet.agents.rnd_ppo.settings import RNDPPOSettings
+from rlfleet.core.spaces import EnvSpec
+from rlfleet.rl.advantages import Estimates, endless_estimates
+
+
+class RNDPPOObjective(PPOObjective[RNDPPOSettings]):
+    def __init__(self, network: ActorCritic, settings: RNDPPOSettings, env: EnvSpec) -> None:
+        super().__init__(network, settings, env)
+        self._novelty = Novelty(env, settings.network).to(self._device)
+        self._bonuses = ReturnFilter().to(self._device)
+        self.modules = {**self.modules, "novelty": self._novelty, "bonuses": self._bonuses}
+        self._predictor_adam = torch.optim.Adam(
+            self._novelty.predictor.parameters(),
+            lr=settings.learning_rate,
+            eps=settings.adam_epsilon,
+            fused=True,
+        )
+        self.optimizers = {**self.optimizers, "predictor": self._predictor_adam}
+
+    def _estimate(
+        self, segments: Segments, values: Tensor, rhos: Tensor
+    ) -> tuple[Estimates, list[Change]]:
+        settings, novelty, valid = self._settings, self._novelty, segments.valid
+        extrinsic, changes = super()._estimate(segments, values, rhos)
+        statistics = partial(
+            novelty.statistics_with, self._arrived_at(segments.batch), valid, self._reducer.sum
+        )
+        if not novelty.has_statistics:
+            # The first batch is all but random play, so it serves as the warm-up.
+            for moments, state in statistics().items():
+                moments.load_state_dict(state)
+        errors = self._reducer.in_parts(
+            lambda part: {"error": novelty(self._arrived_at(part))}, segments.batch
+        )
+        scaled = self._bonuses.scale(
+            novelty.return_moments,
+            rewards=errors["error"],
+            discounts=torch.where(valid, settings.intrinsic_discount, 1.0),
+            valid=valid,
+            environments=segments.batch.items["id"],
+            reducer=self._reducer,
+        )
+        intrinsic = endless_estimates(
+            rewards=scaled.rewards,
+            discount=settings.intrinsic_discount,
+            values=values[..., 1],
+            valid=valid,
+            rhos=rhos,
+            decay=settings.trace_decay,
+        )
+        self._mean_bonus = scaled.rewards.sum() / valid.sum().clamp(min=1)
+        changes.append(partial(self._bonuses.commit, novelty.return_moments, scaled))
+        changes += [partial(each.load_state_dict, state) for each, state in statistics().items()]
+        advantages = (
+            settings.extrinsic_weight * extrinsic.advantages
+            + settings.intrinsic_weight * intrinsic.advantages
+        )
+        returns = torch.cat([extrinsic.returns, intrinsic.returns[..., None]], dim=-1)
+        return Estimates(advantages, returns), changes
+
+    def _fix_minibatch(self, steps: Columns) -> Columns:
+        valid, total = steps["valid"], self._reducer.sum
+        chance = self._settings.predictor_segments / self._settings.batch_size
+        kept = valid & (torch.rand(valid.shape) < chance).to(valid.device)
+        # The base class takes the mean over valid steps, and this makes it one over those kept.
+        weights = kept * (total(valid.sum()) / total(kept.sum()).clamp(min=1))
+        return super()._fix_minibatch(steps) | {"predictor_weight": weights}
+
+    def _step_losses(self, now: Pass) -> tuple[Tensor, Columns]:
+        assert self._segments is not None
+        losses, figures = super()._step_losses(now)
+        arrivals, weights = self._arrived_at(self._segments.batch), now.steps["predictor_weight"]
+        predictor_losses = torch.zeros_like(losses)
+        rows, items = weights.nonzero(as_tuple=True)
+        if len(rows):
+            places = now.rows[rows, items], now.segments[items]
+            errors = self._novelty({name: x[places][None] for name, x in arrivals.items()})[0]
+            predictor_losses[rows, items] = errors * weights[rows, items]
+        return losses + predictor_losses, figures | {
+            "rnd_error": predictor_losses,
+            "intrinsic_reward": self._mean_bonus.expand_as(losses),
+            "intrinsic_value": now.values[..., 1],
+        }
+
+    def _arrived_at(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: rows[self._history + 1 :] for name, rows in batch.observations.items()}

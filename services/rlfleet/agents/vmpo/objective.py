@@ -1,0 +1,57 @@
+"""How V-MPO learns. The weights at the start of an update are its target policy."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlfleet.agents.onpolicy.network import ActorCritic
+from rlfleet.agents.onpolicy.objective import Columns, OnPolicyObjective, Pass
+from rlfleet.agents.vmpo.settings import VMPOSettings
+from rlfleet.core.spaces import EnvSpec
+from rlfleet.rl.distributions import distribution
+from rlfleet.rl.improvement import log_weights, solve_temperature, top_half
+
+
+class VMPOObjective(OnPolicyObjective[VMPOSettings]):
+    def __init__(self, network: ActorCritic, settings: VMPOSettings, env: EnvSpec) -> None:
+        super().__init__(network, settings, env)
+        self._region = settings.trust.region(env.action).to(self._device)
+        duals = torch.optim.Adam(self._region.parameters(), settings.trust.learning_rate)
+        self.modules = {**self.modules, "trust": self._region}
+        self.optimizers = {**self.optimizers, "trust": duals}
+
+    def after_step(self, updates: int) -> None:
+        self._region.keep_in_range()
+        super().after_step(updates)
+
+    def _fix_minibatch(self, steps: Columns) -> Columns:
+        """Advantages are not standardised: the temperature takes their scale."""
+        valid, advantages = steps["valid"], steps["advantage"]
+        shares, temperature = torch.zeros_like(advantages), advantages.new_ones(())
+        kept = top_half(advantages, valid)
+        if kept.any():
+            scores = advantages[kept][None]
+            log_prior = steps["rho"][kept].clamp(min=math.exp(-20)).log().log_softmax(-1)[None]
+            temperature = solve_temperature(scores, log_prior, self._settings.trust.weights_bound)
+            shares[kept] = log_weights(scores, log_prior, temperature)[0].exp()
+        # The policy's loss is a sum, and the base class takes a mean.
+        return {"fit_weight": shares * valid.sum(), "temperature": temperature.expand_as(shares)}
+
+    def _step_losses(self, now: Pass) -> tuple[Tensor, Columns]:
+        steps = now.steps
+        fit_losses = -steps["fit_weight"] * now.policy.log_probability(steps["action"])
+        value_losses = 0.5 * (now.values - steps["returns"]).square().sum(-1)
+        old = distribution(self._action, steps["old_parameters"])
+        divergences = now.policy.divergences_from(old)
+        losses = (
+            fit_losses
+            + self._settings.value_weight * value_losses
+            + self._region.losses(divergences)
+        )
+        return losses, {
+            "value_loss": value_losses,
+            "entropy": now.policy.entropy(),
+            "temperature": steps["temperature"],
+            **self._region.figures(divergences),
+        }

@@ -1,0 +1,30 @@
+"""V-MPO's presets. docs/mpo.md gives the reasons and the results."""
+
+from rlfleet.agents.onpolicy.presets import COMMON
+from rlfleet.agents.presets import extended
+
+PRESETS = extended(
+    COMMON,
+    fast={"agent": {"epochs": 2, "value_weight": 1, "max_gradient_norm": 5}},
+    fast_vector={
+        "agent": {"epochs": 4, "discount": 0.98, "trust": {"spread_bound": 2e-4}},
+        "run": {"steps": 1_000_000},
+    },
+    paper={
+        "agent": {
+            # Ten optimiser steps of 128 segments between two refreshes of the target policy.
+            "batch_size": 1280,
+            "segment_length": 64,
+            "minibatches": 10,
+            "epochs": 1,
+            "trace_decay": 1,
+            "learning_rate": 1e-4,
+            "anneal": False,
+            "value_weight": 1,
+            "max_gradient_norm": 40,
+            "trust": {"first_multiplier": 5, "spread_bound": 5e-5},
+        },
+        "actor": {"envs": 32},
+        "run": {"steps": 1_000_000_000},
+    },
+)

@@ -1,0 +1,38 @@
+"""Building one Gymnasium environment from its name."""
+
+import copy
+import re
+
+import gymnasium
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.importing import import_user_module, load_attribute, missing_package
+from rlfleet.core.settings import EnvSettings
+from rlfleet.envs.reading import GymEnv
+
+
+def build_gym_env(settings: EnvSettings) -> GymEnv:
+    try:
+        return _build(settings)
+    except gymnasium.error.DependencyNotInstalled as error:
+        command = re.search(r"`(pip install [^`]+)`", " ".join(str(error).split()))
+        advice = f"Run: {command[1]}" if command else str(error).splitlines()[0]
+        raise Refusal(f"{settings.name} needs a package that is not installed. {advice}") from None
+    except ModuleNotFoundError as error:
+        raise missing_package(settings.name, error) from None
+
+
+def _build(settings: EnvSettings) -> GymEnv:
+    kwargs = copy.deepcopy(settings.kwargs)
+    module, colon, target = settings.name.rpartition(":")
+    if colon and all(part.isidentifier() for part in target.split(".")):
+        env = load_attribute(settings.name)(**kwargs)
+        if not isinstance(env, gymnasium.Env):
+            raise Refusal(
+                f"{settings.name} returned a {type(env).__name__}. It must return a gymnasium.Env."
+            )
+        return env
+    if colon:
+        # Gymnasium's own form, module:Id-v0, where importing the module registers the id.
+        import_user_module(module)
+    return gymnasium.make(target, disable_env_checker=True, **kwargs)  # type: ignore[arg-type]

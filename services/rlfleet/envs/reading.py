@@ -1,0 +1,100 @@
+"""Checking what a Gymnasium environment returns, and copying it into a `Step`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlfleet.core.errors import Refusal
+from rlfleet.core.spaces import ACTION_MASK, ActionSpec, EnvSpec, Step
+from rlfleet.envs.masks import MaskReader, mask_source
+from rlfleet.envs.observations import BadValue, leaves_of
+
+GymEnv = gymnasium.Env[Any, Any]
+
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+@dataclass(slots=True)
+class Reply:
+    """What an environment said to a reset or a step."""
+
+    observation: Any
+    info: dict[str, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
+
+
+def reset(env: GymEnv, seed: int | None) -> Reply:
+    result = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise BadValue(f"reset() must return (observation, info). {_OLD_API}")
+    return Reply(*result)
+
+
+def advance(env: GymEnv, action: Any) -> Reply:
+    result = env.step(action)
+    if len(result) != 5:
+        raise BadValue(
+            "step() must return (observation, reward, terminated, truncated, info), not "
+            f"{len(result)} values. With one `done`, a time limit would be learned as a failure"
+        )
+    observation, raw_reward, terminated, truncated, info = result
+    reward = raw_reward if type(raw_reward) is float else float(np.asarray(raw_reward).item())
+    if not abs(reward) <= _LARGEST_REWARD:
+        raise BadValue(f"reward is not finite ({reward})")
+    return Reply(observation, info or {}, reward, bool(terminated), bool(truncated))
+
+
+_OLD_API = "For an environment of the old Gym, use shimmy's GymV21CompatibilityV0"
+
+
+class Reader:
+    def __init__(self, name: str, env: GymEnv, action: ActionSpec, first: Reply) -> None:
+        self._is_discrete = action.kind == "discrete"
+        source = mask_source(env, first.info) if self._is_discrete else None
+        self._mask = MaskReader(source, action) if source else None
+        self._leaves = [
+            leaf
+            for leaf in leaves_of(env.observation_space)
+            if source is None or leaf.path[:1] != (ACTION_MASK,)
+        ]
+        if not self._leaves:
+            raise Refusal(f"The observation space of {name} is empty. Give it something to show.")
+        observations = {leaf.name: leaf.spec for leaf in self._leaves}
+        if len(observations) < len(self._leaves):
+            raise Refusal(f"Parts of {name}'s observation share a name. Take / out of its keys.")
+        if self._mask:
+            observations[ACTION_MASK] = self._mask.spec
+        has_image = any(spec.kind == "image" for spec in observations.values())
+        self.spec = EnvSpec(
+            kind="image" if has_image else "vector",
+            observations=observations,
+            action=action.model_copy(update={"masked": source is not None}),
+        )
+
+    def write(self, env: GymEnv, reply: Reply, step: Step, index: int) -> None:
+        for leaf in self._leaves:
+            step.observations[leaf.name][index] = leaf.read(reply.observation)
+        if self._mask:
+            step.observations[ACTION_MASK][index] = self._allowed(self._mask, env, reply)
+        elif self._is_discrete and ACTION_MASK in reply.info:
+            raise BadValue(f"step() gives an {ACTION_MASK} in its info, so reset() must too")
+        step.reward[index] = reply.reward
+        step.terminal[index] = reply.terminated
+        step.last[index] = reply.is_last
+
+    def _allowed(self, mask: MaskReader, env: GymEnv, reply: Reply) -> Any:
+        try:
+            return mask.read(env, reply.observation, reply.info)
+        except BadValue:
+            # Nothing is played from an episode's last observation, so it needs no mask.
+            if not reply.is_last:
+                raise
+            return 1

@@ -1,0 +1,107 @@
+"""Policies as distributions over actions. All is in log space, and float32.
+
+An action's parts or entries are the last axis. They are independent, so figures sum over them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlfleet.core.spaces import ActionSpec
+from rlfleet.rl.masks import FORBIDDEN, LOWEST_ALLOWED
+
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+class Distribution(Protocol):
+    def log_probability(self, actions: Tensor) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
+
+    def divergences_from(self, old: Any) -> Tensor:
+        """KL(old, self), with a last axis for the terms that have a bound of their own."""
+
+    def sample(self, rng: np.random.Generator) -> Tensor: ...
+
+    def best(self, rng: np.random.Generator, epsilon: float) -> Tensor:
+        """The likeliest action of each row. A discrete one is random with chance `epsilon`."""
+
+
+class Categoricals:
+    def __init__(self, logits: Tensor, choices: Sequence[int]) -> None:
+        """`logits` has each part's choices, end to end."""
+        most = max(choices)
+        if min(choices) == most:
+            by_part = logits.unflatten(-1, (len(choices), most))
+        else:
+            parts = logits.split(list(choices), dim=-1)
+            padded = [functional.pad(x, (0, most - x.shape[-1]), value=FORBIDDEN) for x in parts]
+            by_part = torch.stack(padded, dim=-2)
+        self.log_probabilities: Tensor = by_part.log_softmax(-1)
+
+    def log_probability(self, actions: Tensor) -> Tensor:
+        return self.log_probabilities.gather(-1, actions.long()[..., None]).sum((-2, -1))
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probabilities.exp() * self.log_probabilities).sum((-2, -1))
+
+    def divergences_from(self, old: Self) -> Tensor:
+        gaps = old.log_probabilities - self.log_probabilities
+        return (old.log_probabilities.exp() * gaps).sum((-2, -1))[..., None]
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return _drawn(self.log_probabilities, rng)
+
+    def best(self, rng: np.random.Generator, epsilon: float) -> Tensor:
+        return self.or_random(self.log_probabilities.argmax(-1), rng, epsilon)
+
+    def or_random(self, actions: Tensor, rng: np.random.Generator, epsilon: float) -> Tensor:
+        if not epsilon:
+            return actions
+        uniform = torch.where(self.log_probabilities > LOWEST_ALLOWED, 0.0, FORBIDDEN)
+        is_random = torch.from_numpy(rng.random((*actions.shape[:-1], 1)) < epsilon)
+        return torch.where(is_random, _drawn(uniform, rng), actions)
+
+
+class Gaussians:
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    def log_probability(self, actions: Tensor) -> Tensor:
+        distances = (actions - self.mean) * (-self.log_std).exp()
+        return (-0.5 * distances.square() - self.log_std - _LOG_ROOT_TAU).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _LOG_ROOT_TAU)).sum(-1)
+
+    def divergences_from(self, old: Self) -> Tensor:
+        """For the mean at the old spread, and for the spread at the old mean."""
+        of_mean = 0.5 * ((self.mean - old.mean) * (-old.log_std).exp()).square()
+        widening = self.log_std - old.log_std
+        of_spread = widening + 0.5 * (-2 * widening).expm1()
+        return torch.stack([of_mean.sum(-1), of_spread.sum(-1)], dim=-1)
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return self.with_noise(torch.from_numpy(rng.standard_normal(self.mean.shape, np.float32)))
+
+    def with_noise(self, noise: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, self.log_std.exp(), noise)
+
+    def best(self, rng: np.random.Generator, epsilon: float) -> Tensor:
+        return self.mean
+
+
+def distribution(action: ActionSpec, parameters: Tensor) -> Distribution:
+    """From logits, or from means followed by the logarithms of standard deviations."""
+    if action.kind == "discrete":
+        return Categoricals(parameters, action.choices)
+    return Gaussians(*parameters.chunk(2, dim=-1))
+
+
+def _drawn(logits: Tensor, rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy((logits.numpy() + rng.gumbel(size=logits.shape)).argmax(-1))

@@ -1,0 +1,172 @@
+"""PPO, RND-PPO and V-MPO, on segments that their own networks played."""
+
+import pytest
+import torch
+
+from rlfleet.agents import Reducer
+from rlfleet.agents.onpolicy.scaling import ReturnFilter
+from rlfleet.config.resolve import resolve
+from rlfleet.core.trees import merge
+from rlfleet.learner.building import build_updater
+from rlfleet.nets import weights
+from rlfleet.nets.moments import Moments
+from rlfleet.rl.distributions import distribution
+from tests.support.manifests import env_name
+from tests.support.pipeline import Player, every_segment
+
+NETWORK = {"convolutions": [[4, 3, 1]], "vector_size": 16, "features": 16, "frame_stack": 3}
+
+
+class Lesson:
+    """One network that plays and learns in turn, as with a lag of zero."""
+
+    def __init__(self, name, env, kwargs=None, envs=4, **agent):
+        base = {"name": name, "network": NETWORK, "batch_size": envs, "segment_length": 12}
+        env = {"name": env if "-" in env else env_name(env), "kwargs": kwargs or {}}
+        choices = {"agent": merge(base, agent), "env": env, "actor": {"envs": envs}}
+        self.manifest = resolve(choices).manifest
+        self.updater = build_updater(self.manifest, torch.device("cpu"))
+        self.objective, self.updates = self.updater.objective, 0
+        self.network = self.objective.modules["network"]
+        self.player = Player(self.manifest, self.network)
+
+    def play(self):
+        return every_segment(self.manifest, self.player.play(1))
+
+    def learn(self, updates=1):
+        for _ in range(updates):
+            outcome = self.updater.update(self.play(), self.updates)
+            self.updates += 1
+        return outcome.statistics
+
+    @torch.no_grad()
+    def prepare(self, batch):
+        return self.objective.prepare(batch, self.updates, Reducer(3))
+
+    def policy(self):
+        parameters = self.prepare(self.play()).steps["old_parameters"][0, 0]
+        return distribution(self.manifest.env.action, parameters)
+
+
+@pytest.mark.parametrize("network", [{}, {"lstm_size": 8}, {"lstm_size": 8, "shared": False}])
+@pytest.mark.parametrize("env", ["Noise", "Masked", "Pendulum-v1"])
+def test_without_lag_the_learner_sees_the_actors_probabilities(env, network):
+    """Through episode ends, frame stacks, masks, recurrent state and moving normalisers."""
+    lesson = Lesson("ppo", env, network=network, learning_rate=0.02)
+    lesson.learn(2)
+    # The first segment after an update still starts from the frames and state of the one before.
+    batch = lesson.play()
+    prepared, history = lesson.prepare(batch), lesson.manifest.table.window.history
+    played = batch.steps["log_probability"][history:-1]
+    assert played.std() > 0.01
+    torch.testing.assert_close(prepared.steps["old_log_probability"], played, atol=1e-4, rtol=0)
+    minibatches = lesson.objective.minibatches(prepared)
+    assert lesson.objective.loss(next(minibatches)).statistics["kl"].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("name", ["ppo", "rnd-ppo", "vmpo"])
+def test_a_stale_segment_is_corrected_for(name):
+    def weights_after(shift):
+        lesson = Lesson(name, "CartPole-v1")
+        batch = lesson.play()
+        batch.steps["log_probability"][:, :2] += shift
+        outcome = lesson.updater.update(batch, 0)
+        return lesson.network.policy_head.weight, outcome.statistics["rho"]
+
+    (fresh, fresh_rho), (stale, stale_rho) = weights_after(0), weights_after(0.5)
+    assert fresh_rho == pytest.approx(1) and stale_rho < 0.9
+    assert not torch.allclose(fresh, stale)
+
+
+def test_each_real_step_is_trained_once_an_epoch():
+    lesson = Lesson("ppo", "Noise", {"end_chance": 0.3}, epochs=2, minibatches=5)
+    prepared = lesson.prepare(lesson.play())
+    counts = torch.zeros(12, 4)
+    for minibatch in lesson.objective.minibatches(prepared):
+        counts[minibatch.steps["row"], minibatch.items["segment"]] += minibatch.steps["weight"] > 0
+    assert not prepared.steps["valid"].all()
+    assert counts.equal(2.0 * prepared.steps["valid"])
+
+
+def test_the_entropy_bonus_raises_entropy():
+    lesson = Lesson("ppo", "Bandit", {"scale": 0}, entropy_weight=0.1, value_weight=0)
+    with torch.no_grad():
+        lesson.network.policy_head.bias[0] = 2
+        lesson.network.value_head.weight.zero_()
+    before = lesson.policy().entropy()
+    lesson.learn()
+    assert lesson.policy().entropy() > before
+
+
+def test_the_step_size_falls_with_the_runs_progress():
+    lesson = Lesson("ppo", "CartPole-v1", learning_rate=0.004)
+    lesson.objective.progress = 0.75
+    lesson.learn()
+    assert lesson.objective.optimizers["adam"].param_groups[0]["lr"] == pytest.approx(0.001)
+
+
+@pytest.mark.parametrize("name", ["ppo", "vmpo"])
+def test_values_reach_the_true_return_past_a_time_limit(name):
+    lesson = Lesson(
+        name, "EndlessReward", discount=0.9, scale_rewards=False, learning_rate=0.03, epochs=1
+    )
+    assert lesson.learn(40)["value"] == pytest.approx(10, abs=0.3)
+
+
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_v_mpo_finds_the_best_arm_at_any_scale(scale):
+    task = {"scale": scale, "noise": 0.5}
+    lesson = Lesson(
+        "vmpo", "Bandit", task, envs=32, scale_rewards=False, learning_rate=5e-3, epochs=1
+    )
+    lesson.learn(25)
+    assert lesson.policy().log_probabilities[0, 3].exp() >= 0.85
+
+
+def test_a_tight_bound_raises_v_mpos_multiplier():
+    lesson = Lesson("vmpo", "Bandit", learning_rate=0.01, trust={"policy_bound": 1e-4})
+    assert lesson.learn(3)["alpha"] > 1.05
+
+
+def test_moments_merge():
+    moments = Moments()
+    for group in ([1.0, 2, 3], [5.0, 7]):
+        moments.load_state_dict(moments.merged([torch.tensor(group)], lambda x: x))
+    assert (moments.mean, moments.variance) == pytest.approx((3.6, 4.64))
+
+
+def scaled(bonuses, environments):
+    rewards = torch.tensor(bonuses).T.float()
+    return ReturnFilter().scale(
+        Moments(),
+        rewards=rewards,
+        discounts=torch.full_like(rewards, 0.5),
+        valid=torch.ones_like(rewards, dtype=torch.bool),
+        environments=torch.tensor(environments),
+        reducer=Reducer(),
+    )
+
+
+def test_the_return_filter_runs_along_each_environments_time():
+    found = scaled([[1, 0, 3], [2, 2, 2]], [7, 9])
+    assert found.moments["variance"] == pytest.approx(1.300347, abs=1e-5)
+    expected = torch.tensor([[0.876941, 0, 2.630823], [1.753882] * 3])
+    torch.testing.assert_close(found.rewards.T, expected)
+    assert found.sums[[7, 9]].tolist() == [3.25, 3.5]
+    one_after_another, whole = scaled([[1, 0], [3, 2]], [7, 7]), scaled([[1, 0, 3, 2]], [7])
+    torch.testing.assert_close(one_after_another.moments, whole.moments)
+
+
+def test_a_bonus_fades_where_it_is_trained_and_ignores_its_batch():
+    lesson = Lesson("rnd-ppo", "Chain", learning_rate=3e-3)
+    novelty = lesson.objective.modules["novelty"]
+    random = weights.snapshot(novelty.random.state_dict())
+    states = {"observation": torch.tensor([[[0], [20]]])}
+    lesson.learn()
+    before = novelty(states)[0]
+    lesson.learn(5)
+    seen, unseen = novelty(states)[0] / before
+    assert seen < 0.2 * unseen
+    alone = novelty({"observation": states["observation"][:, :1]})
+    torch.testing.assert_close(alone[0, 0], novelty(states)[0, 0])
+    torch.testing.assert_close(novelty.random.state_dict(), random, rtol=0, atol=0)
