@@ -1,6 +1,7 @@
 """Replay turns over again and again in containers that have little to spare."""
 
 import re
+from statistics import median
 
 import pytest
 
@@ -63,9 +64,10 @@ def test_memory_is_flat_over_twenty_turnovers(compose):
     assert "true" not in run("docker", "inspect", "--format={{.State.OOMKilled}}", *ids).stdout
     assert len(re.findall("Replay holds about", compose("logs", "replay").stdout)) == 1
 
-    growth = {}
+    swings = {}
     for role in samples[0]:
         sizes = [sample[role] / 2**20 for sample in samples]
         print(f"{role}: {sizes[0]:.1f} MiB, then {min(sizes):.1f} to {max(sizes):.1f}")
-        growth[role] = max(sizes) / sizes[0]
-    assert max(growth.values()) <= 1.05, growth
+        # From the median, since any one sample may catch calls in flight.
+        swings[role] = max(abs(size / median(sizes) - 1) for size in sizes)
+    assert max(swings.values()) <= 0.05, swings

@@ -13,7 +13,7 @@ on_three_seeds = pytest.mark.parametrize("seed", (1, 2, 3))
 # Random play reaches the end in one episode of 350,000. The presets are for long episodes:
 # at their discount, neighbouring states of a short one differ too little in value.
 CHAIN = [
-    *("tests.support.envs:Chain", "--steps", "60k"),
+    *("tests.support.envs:Chain", "--steps", "100k"),
     *sets({"agent.discount": 0.95, "agent.learning_rate": 1e-3}),
 ]
 
