@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rlfleet.core.manifest import Manifest
 from rlfleet.core.units import MIB, format_size
 from rlfleet.planning.measurements import CUDA_CONTEXT_BYTES, Line, Measurements
+from rlfleet.runtime.allocator import KEPT_FREE_BYTES
 from rlfleet.wire.limits import WINDOW_BYTES, batches_per_call
 
 Parts = dict[str, int]
@@ -120,8 +121,9 @@ class Costs:
         if self.gpu_is_estimated:
             parts["CUDA's libraries"] = _CUDA_HOST_BYTES
         update = learner.by_rows.at(1 if self.gpu_is_estimated else rows) - learner.at_rest
-        # A checkpoint is made between updates, from a snapshot and its encoding.
-        checkpoint = 3 * learner.state
+        # A checkpoint is made between updates, from a snapshot and its encoding. The heap keeps
+        # what an update has freed, in pieces too small for those.
+        checkpoint = 3 * learner.state + min(update, KEPT_FREE_BYTES)
         if update >= checkpoint:
             return parts | {f"an update, {rows} items at a time": update}
         return parts | {"a checkpoint being written": checkpoint}

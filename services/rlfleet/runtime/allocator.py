@@ -6,6 +6,7 @@ import platform
 from rlfleet.core.units import MIB
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+KEPT_FREE_BYTES = 256 * MIB
 
 
 def _mallopt(option: int, value: int) -> None:
@@ -21,7 +22,7 @@ def share_one_arena() -> None:
 def keep_freed_memory() -> None:
     """Tensors are freed and made again on every step, and each fresh page costs a fault."""
     _mallopt(_MMAP_THRESHOLD, 32 * MIB)
-    _mallopt(_TRIM_THRESHOLD, 256 * MIB)
+    _mallopt(_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
 
 def release_freed_memory() -> None:
