@@ -15,7 +15,11 @@ def test_a_leaking_environment_is_named_and_restarted_inside_its_allowance(train
         "r2d2", "tests.support.leaky_envs:Leaky", "--memory", "2Gi", *sets(SMALL_RUN | leak)
     )
     run.wait_for(lambda _: "leaky_envs:Leaky leaks memory" in run.output, "the leak to be named")
-    status = run.wait_for_updates(30)
+    run.wait_for_updates(30)
+    # One that keeps leaking is between two lives for part of the time.
+    status = run.wait_for(
+        lambda now: any(actor.restarts >= in_module for actor in now.of_role("actor")), "an actor"
+    )
     (actor,) = status.of_role("actor")
     # Closing the environments is enough, unless the leak is outside them.
     assert (actor.restarts > 0) == in_module
