@@ -1,9 +1,12 @@
 """That each on-policy objective puts the pieces of rl/ together as its paper says."""
 
+import numpy as np
 import pytest
 import torch
 
 from rlfleet.agents.on_policy.learning import PolicyOutputs
+from rlfleet.agents.rnd_ppo.acting import EpisodicVisits
+from rlfleet.core.spaces import Step
 from rlfleet.rl.advantages import non_episodic_gae, vtrace_gae
 from rlfleet.rl.distributions import MultiCategorical
 from tests.support.lessons import Lesson, flat_gradient
@@ -92,7 +95,8 @@ def test_scaled_rewards_and_inputs_stop_at_ten():
 
 def test_rnd_ppo_joins_an_episodic_stream_and_a_non_episodic_one_of_next_frames():
     weights = {"extrinsic_weight": 2, "intrinsic_weight": 0.5, "intrinsic_discount": 0.7}
-    lesson = Lesson("rnd-ppo", "Noise", {"end_chance": 0.4}, **UNSCALED, **weights)
+    settings = UNSCALED | weights | {"first_visits_only": False}
+    lesson = Lesson("rnd-ppo", "Noise", {"end_chance": 0.4}, **settings)
     lesson.learn()
     batch, novelty = lesson.play(), lesson.objective.modules["novelty"]
     rollouts = lesson.network.rollouts(batch)
@@ -111,6 +115,33 @@ def test_rnd_ppo_joins_an_episodic_stream_and_a_non_episodic_one_of_next_frames(
     inner = non_episodic_gae(rewards=bonuses, discount=0.7, values=values[..., 1], **common)
     torch.testing.assert_close(prepared["advantage"], 2 * outer.advantages + 0.5 * inner.advantages)
     torch.testing.assert_close(prepared["returns"], torch.stack([outer.returns, inner.returns], -1))
+
+
+def test_only_an_episodes_first_visit_to_an_observation_earns_a_bonus():
+    lesson = Lesson("rnd-ppo", "Chain", first_visits_only=True, intrinsic_discount=0, **UNSCALED)
+    batch = lesson.play()
+    rollouts = lesson.network.rollouts(batch)
+    states, is_paid = rollouts.next("observation/observation")[..., 0], []
+    for own in states.T.tolist():
+        # Each episode starts in state 0. The last row has no flag.
+        is_paid.append([state not in [0, *own[:t]] for t, state in enumerate(own[:-1])] + [False])
+    expected = torch.tensor(is_paid).T
+    assert rollouts.valid.all() and expected.any() and not expected[:-1].all()
+    bonuses = lesson.prepare(batch).steps["returns"][..., 1]
+    assert torch.equal(bonuses > 1e-5, expected)
+
+
+def test_visits_are_counted_for_each_environment_and_episode_over_all_observations():
+    visits = EpisodicVisits(2)
+
+    def visit(a, b, first):
+        observations, flags = {"a": np.array(a), "b": np.array(b)}, np.zeros(2, bool)
+        return visits.visit(Step(observations, np.zeros(2), flags, np.array(first), flags)).tolist()
+
+    assert visit([0, 1], [0, 0], [True, True]) == [True, True]
+    assert visit([1, 1], [0, 0], [False, False]) == [True, False]
+    assert visit([0, 1], [0, 5], [False, False]) == [False, True]
+    assert visit([0, 1], [0, 0], [True, False]) == [True, False]
 
 
 def test_the_sum_of_bonuses_runs_on_through_the_ends_of_episodes():

@@ -67,6 +67,15 @@ def test_ppo_does_not(train, seed):
     assert evaluate(run.run_dir)["mean_return"] == 0
 
 
+@pytest.mark.timeout(5400)
+def test_rnd_ppo_finds_the_ball_in_new_mazes_on_two_seeds_of_three(train):
+    maze = "minigrid:MiniGrid-KeyCorridorS3R3-v0", *sets({"env.drop_keys": "mission"})
+    runs = (finished(train, "rnd-ppo", *maze, "--seed", seed) for seed in (1, 2, 3))
+    scores = [evaluate(run.run_dir, "--episodes", 100)["mean_return"] for run in runs]
+    print(scores)
+    assert sum(score >= 0.5 for score in scores) >= 2
+
+
 @on_three_seeds
 def test_the_bandit_turns_away_from_curiosity_where_it_only_costs(train, seed):
     run = finished(

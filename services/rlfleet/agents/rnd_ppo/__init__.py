@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rlfleet.agents.base import Objective
+import numpy as np
+
+from rlfleet.agents.base import Objective, Policy
 from rlfleet.agents.on_policy import OnPolicyAgent
 from rlfleet.agents.rnd_ppo.settings import PRESETS, RNDPPOSettings
 
@@ -19,6 +21,15 @@ class RNDPPO(OnPolicyAgent[RNDPPOSettings]):
     settings_model = RNDPPOSettings
     presets = PRESETS
     value_heads = 2
+
+    def policy(self, network: ActorCritic, rng: np.random.Generator) -> Policy[Any]:
+        from rlfleet.agents.on_policy.networks import AgentNetwork
+        from rlfleet.agents.rnd_ppo.acting import FirstVisitPolicy
+
+        if not self.settings.first_visits_only:
+            return super().policy(network, rng)
+        assert isinstance(network, AgentNetwork)
+        return FirstVisitPolicy(network, self.settings, self.env, rng)
 
     def objective(self, network: ActorCritic) -> Objective:
         from rlfleet.agents.rnd_ppo.learning import RNDPPOObjective

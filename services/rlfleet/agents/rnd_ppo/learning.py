@@ -11,7 +11,7 @@ from rlfleet.agents.on_policy.learning import Columns, PolicyOutputs, RewardScal
 from rlfleet.agents.on_policy.networks import ActorCritic
 from rlfleet.agents.on_policy.rollouts import Rollouts
 from rlfleet.agents.ppo.learning import PPOObjective
-from rlfleet.agents.rnd_ppo.settings import RNDPPOSettings
+from rlfleet.agents.rnd_ppo.settings import FIRST_VISIT, RNDPPOSettings
 from rlfleet.core.spaces import EnvSpec
 from rlfleet.nets.indexing import rows_to_compute
 from rlfleet.nets.rnd import NormalizedRND
@@ -55,14 +55,18 @@ class RNDPPOObjective(PPOObjective[RNDPPOSettings]):
             for moments, state in statistics().items():
                 is_empty, old = moments.count == 0, moments.state_dict()
                 moments.load_state_dict({n: x.where(is_empty, old[n]) for n, x in state.items()})
-        errors = self._splitter.in_parts(
+        bonuses = self._splitter.in_parts(
             lambda part: {"error": novelty(self._next_observations(part))}, rollouts.batch
-        )
+        )["error"]
+        if settings.first_visits_only:
+            # The actor sends a rollout before it acts on the last row, so that row has no flag.
+            flags = rollouts.current(FIRST_VISIT)
+            bonuses = bonuses * torch.cat([flags[1:], torch.zeros_like(flags[:1])])
         is_rewarded = novelty.is_rewarded | rollouts.next("reward").where(valid, 0).any()
         changes.append(partial(novelty.is_rewarded.copy_, is_rewarded))
         scaled = self._bonuses.scale(
             novelty.return_moments,
-            rewards=errors["error"],
+            rewards=bonuses,
             discounts=torch.where(valid, settings.intrinsic_discount, 1.0),
             valid=valid,
             environments=rollouts.batch.items["id"],

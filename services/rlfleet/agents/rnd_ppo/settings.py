@@ -9,6 +9,10 @@ from rlfleet.agents.ppo import settings as ppo
 from rlfleet.agents.ppo.settings import PPOSettings
 from rlfleet.agents.presets import extend_presets
 from rlfleet.core.settings import NonNegativeNumber, PositiveCount, Share
+from rlfleet.core.spaces import EnvSpec
+from rlfleet.core.table import Column, DataSpec
+
+FIRST_VISIT = "first_visit"
 
 
 class RNDNetworkSettings(ActorCriticSettings):
@@ -34,6 +38,9 @@ class RNDPPOSettings(PPOSettings):
     """Until the first extrinsic reward, the intrinsic reward is normalized over about this many
     steps, so that it does not fade while there is nothing else to follow. If unset, it is
     normalized over the whole run."""
+    first_visits_only: bool = False
+    """The intrinsic reward is paid only for an episode's first visit to an observation, as in
+    NovelD. Staring at one novel view then earns nothing."""
     predictor_segments: PositiveCount = 32
     """The RND predictor trains on as many of a batch's steps as this many rollout segments hold
     (`update_proportion` times `batch_size`), so that a larger batch does not make novelty fade
@@ -45,11 +52,18 @@ class RNDPPOSettings(PPOSettings):
             raise ValueError("rnd-ppo has no self-play. Use ppo or poca")
         return self
 
+    def data_spec(self, env: EnvSpec) -> DataSpec:
+        spec = super().data_spec(env)
+        if not self.first_visits_only:
+            return spec
+        return spec.model_copy(update={"extras": spec.extras | {FIRST_VISIT: Column(dtype="bool")}})
+
 
 PRESETS = extend_presets(
     ppo.PRESETS,
     fast={"agent": {"network": {"novelty_size": 64}, "entropy_weight": 0.001}},
     fast_atari={"agent": {"discount": 0.999}, "env": {"kwargs": {"terminal_on_life_loss": False}}},
+    fast_image={"agent": {"first_visits_only": True, "entropy_weight": 0.01}},
     fast_vector={
         "agent": {"intrinsic_discount": 0.98, "intrinsic_weight": 0.1, "bonus_memory": 4096}
     },
