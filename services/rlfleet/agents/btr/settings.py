@@ -95,11 +95,10 @@ PRESETS = extend_presets(
     },
     fast_atari={
         "agent": {
-            "network": {
-                "frame_stack": 4,
-                "convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]],
-                "features": 256,
-            },
+            "network": {"convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]], "features": 256},
+            "batch_size": 96,
+            "replay_ratio": 3,
+            "learning_rate": "cosine 5e-4 to 1e-4 over 1M",
             "discount": 0.99,
             "initial_discount": 0.97,
             "initial_n_step": 10,
