@@ -34,7 +34,7 @@ class TwinCriticNetworkSettings(EncoderSettings):
     critics: Annotated[Count, Field(ge=1, le=64)] = 2
     """Targets take the lowest value of this many critics (`n_critics`)."""
     critic_layer_norm: bool = False
-    """The critics' hidden layers have LayerNorm, which keeps a high learning rate stable."""
+    """The critics' hidden layers have LayerNorm."""
     standardise_vectors: bool = False
     """Vector observations are normalized by the running mean and standard deviation of the
     sampled batches (`norm_obs`)."""
@@ -66,11 +66,10 @@ COMMON = extend_presets(
     EMPTY_PRESETS,
     fast={
         "agent": {
-            "network": SMALL_ENCODER
-            | {"hidden_sizes": [128, 128], "critic_layer_norm": True, "standardise_vectors": True},
+            "network": SMALL_ENCODER | {"hidden_sizes": [128, 128], "standardise_vectors": True},
             "batch_size": 128,
             "replay_ratio": 128,
-            "learning_rate": 1e-3,
+            "learning_rate": [["60%", 1e-3], ["100%", 1e-4]],
             "policy_delay": 2,
             "target_period": 2,
             "tau": 0.03,
@@ -81,7 +80,12 @@ COMMON = extend_presets(
         "replay": {"min_steps": 5_000},
     },
     fast_image={
-        "agent": {"replay_ratio": 32, "n_step": 3, "learning_rate": 5e-4},
+        "agent": {
+            "network": {"critic_layer_norm": True},
+            "replay_ratio": 32,
+            "n_step": 3,
+            "learning_rate": 5e-4,
+        },
         "replay": {"max_steps": 100_000},
     },
     paper={"run": {"steps": 1_000_000}, "actor": {"envs": 1}, "learner": PAPER_LEARNER},
