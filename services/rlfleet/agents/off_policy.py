@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlfleet.agents.base import Objective
 from rlfleet.agents.batch import Batch, Splitter
 from rlfleet.agents.settings import OffPolicySettings
+from rlfleet.nets.indexing import gather_steps
 from rlfleet.nets.normalization import StateDict, load_states
 from rlfleet.nets.preprocessing import Preprocessor
 from rlfleet.rl.returns import n_step_returns
@@ -90,12 +91,8 @@ def bootstrap_frames(batch: Batch, history: int) -> dict[str, Tensor]:
     """Returns the frame stack n steps later, or the episode's last one if that comes sooner."""
     valid = batch.steps["valid"]
     rows = torch.arange(history + 1, device=valid.device)[:, None] + valid[history + 1 :].sum(0)
-    # On a CPU, this copies whole frames, where indexing by row and item would copy single bytes.
-    places = (rows * len(batch) + torch.arange(len(batch), device=valid.device)).flatten()
-    return {
-        name: column.flatten(0, 1).index_select(0, places).unflatten(0, rows.shape)
-        for name, column in batch.observations.items()
-    }
+    items = torch.arange(len(batch), device=valid.device)
+    return {name: gather_steps(column, rows, items) for name, column in batch.observations.items()}
 
 
 def transition_returns(

@@ -42,3 +42,13 @@ def gather_actions(q: Tensor, actions: Tensor) -> Tensor:
 def _on_device(indices: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(indices, device=device)
+
+
+def gather_steps(column: Tensor, rows: Tensor, items: Tensor) -> Tensor:
+    """Returns `column[rows, items]`, for a column that starts with [T, B]."""
+    if not column.is_contiguous():
+        return column[rows, items]
+    # This copies whole frames, where indexing copies byte by byte.
+    places = rows * column.shape[1] + items
+    frames = column.flatten(0, 1).index_select(0, places.flatten())
+    return frames.view(*places.shape, *column.shape[2:])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlfleet.agents.batch import Batch
+from rlfleet.nets.indexing import gather_steps
 
 LEARNS = "learns"
 
@@ -56,7 +57,7 @@ class Rollouts:
         """
         rows, segments = (x.flatten() for x in torch.broadcast_tensors(rows, segments))
         rows = rows + torch.arange(self.history + 1, device=rows.device)[:, None]
-        stacks = {name: _gather(x, rows, segments) for name, x in self.batch.observations.items()}
+        stacks = {n: gather_steps(x, rows, segments) for n, x in self.batch.observations.items()}
         if self.history:
             starts = self.batch.steps["first"][rows[1:], segments]
             is_same_episode = starts.flip(0).cumsum(0).flip(0) == 0
@@ -64,12 +65,3 @@ class Rollouts:
                 kept = is_same_episode.to(stack.dtype)
                 stack[:-1].mul_(kept.view(*kept.shape, *[1] * (stack.ndim - kept.ndim)))
         return stacks
-
-
-def _gather(column: Tensor, rows: Tensor, segments: Tensor) -> Tensor:
-    if not column.is_contiguous():
-        return column[rows, segments]
-    # This copies whole frames, where indexing copies byte by byte.
-    places = rows * column.shape[1] + segments
-    frames = column.flatten(0, 1).index_select(0, places.flatten())
-    return frames.view(*places.shape, *column.shape[2:])

@@ -23,13 +23,13 @@ class EpisodicVisits:
         self._hashes = np.zeros((envs, _SLOTS), np.uint32)
 
     def visit(self, step: Step) -> Array:
-        """Records each environment's observation, and returns whether its episode had not."""
+        """Records each environment's observation, and returns whether it is new in its episode."""
         hashes = [0] * len(self._hashes)
         for rows in step.observations.values():
             hashes = [zlib.crc32(row.tobytes(), h) for row, h in zip(rows, hashes, strict=True)]
         codes = np.array(hashes, np.uint32)
         places = np.arange(len(codes)), codes % _SLOTS
-        # The slot already tells the lowest bit, so that is free to tell a full slot from an empty.
+        # The slot implies the lowest bit, so that bit can mark a slot as used.
         codes |= 1
         self._hashes[step.first] = 0
         is_new: Array = self._hashes[places] != codes

@@ -58,7 +58,7 @@ class RNDPPOObjective(PPOObjective[RNDPPOSettings]):
         bonuses = self._splitter.in_parts(
             lambda part: {"error": novelty(self._next_observations(part))}, rollouts.batch
         )["error"]
-        if settings.first_visits_only:
+        if settings.first_visits_only and len(bonuses) > 1:
             # The actor sends a rollout before it acts on the last row, so that row has no flag.
             flags = rollouts.current(FIRST_VISIT)
             bonuses = bonuses * torch.cat([flags[1:], torch.zeros_like(flags[:1])])

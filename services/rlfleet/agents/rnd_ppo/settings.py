@@ -40,7 +40,8 @@ class RNDPPOSettings(PPOSettings):
     normalized over the whole run."""
     first_visits_only: bool = False
     """The intrinsic reward is paid only for an episode's first visit to an observation, as in
-    NovelD. Staring at one novel view then earns nothing."""
+    NovelD. Staring at one novel view then earns nothing. It has no effect with a `segment_length`
+    of 1."""
     predictor_segments: PositiveCount = 32
     """The RND predictor trains on as many of a batch's steps as this many rollout segments hold
     (`update_proportion` times `batch_size`), so that a larger batch does not make novelty fade
