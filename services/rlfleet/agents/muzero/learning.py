@@ -18,6 +18,7 @@ from rlfleet.agents.muzero.settings import MuZeroSettings
 from rlfleet.agents.off_policy import OffPolicyObjective
 from rlfleet.core.schedules import Schedule
 from rlfleet.core.table import SEAT
+from rlfleet.nets.indexing import gather_steps
 from rlfleet.nets.initialization import kaiming_init
 from rlfleet.nets.preprocessing import Preprocessor
 from rlfleet.rl import value_transforms as support
@@ -108,7 +109,7 @@ class Reanalysis:
         first = valid[anchor + 1 :].sum(0).clamp(max=self._settings.n_step)
         rows = first + torch.arange(anchor + self._states, device=valid.device)[:, None]
         items = torch.arange(len(part), device=valid.device)
-        frames = {name: column[rows, items] for name, column in part.observations.items()}
+        frames = {name: gather_steps(x, rows, items) for name, x in part.observations.items()}
         fresh = self._target.initial_inference(self._preprocessor(frames)).value.view(
             self._states, -1
         )

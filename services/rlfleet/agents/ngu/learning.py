@@ -13,7 +13,7 @@ from rlfleet.agents.ngu.settings import NGUSettings
 from rlfleet.agents.q_learning.acting import RecurrentInputs
 from rlfleet.agents.q_learning.learning import QObjective, SequenceUnroller
 from rlfleet.core.table import Window
-from rlfleet.nets.indexing import gather_actions
+from rlfleet.nets.indexing import gather_actions, gather_steps
 
 # This is the golden ratio's fractional part times 2**32, for hashing item ids.
 _GOLDEN_RATIO = 0x9E3779B9
@@ -108,7 +108,8 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
         rows = torch.arange(-count, 1, device=valid.device)[:, None] + valid.sum(0)
         is_real, rows = rows[:-1] >= 0, rows.clamp(min=0)
         items = torch.arange(valid.shape[1], device=valid.device)
-        seen, taken = [x[rows, items] for x in observations], actions[rows[:-1], items]
+        seen = [gather_steps(x, rows, items) for x in observations]
+        taken = actions[rows[:-1], items]
 
         logits = self._network.inverse_dynamics(seen)
         by_step = {
