@@ -81,6 +81,13 @@ def test_every_head_learns_the_value_of_an_endless_reward(distribution):
     assert q.amax(-1).tolist() == pytest.approx([1 / (1 - 0.8)] * len(q), abs=0.25)
 
 
+@pytest.mark.parametrize(("max_value", "share"), [(0.1, 1), (100, 0)])
+def test_hl_gauss_reports_the_targets_beyond_its_bins(max_value, share):
+    manifest = manifest_of("EndlessReward", distribution="hl_gauss", max_value=max_value)
+    result = build_updater(manifest, CPU).update(small_batch(manifest), 0)
+    assert result.statistics["clamped_targets"] == pytest.approx(share)
+
+
 def test_the_papers_network_keeps_the_contract():
     for check in conformance.GENERAL_CHECKS:
         check(manifest_of(**PAPER))

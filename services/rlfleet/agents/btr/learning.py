@@ -53,18 +53,19 @@ class BTRObjective(QObjective[BTRSettings, BTRNetwork]):
         with torch.no_grad():
             q = self.online.q_values(atoms, inputs)
             q_taken, targets = gather_actions(q, actions), self._targets(part, q, actions)
-        taken = _of_actions(atoms, actions)
+        taken, statistics = _of_actions(atoms, actions), {}
+        # A damaged item is all padding, and its action may then be a forbidden one.
+        is_real = part.steps["valid"][self._history]
         if head.distribution == "scalar":
             losses = huber(targets - taken)[:, 0]
         elif head.distribution == "hl_gauss":
             losses = -(hl_gauss(targets[:, 0], head.edges) * taken.log_softmax(-1)).sum(-1)
+            statistics["clamped_targets"] = (targets[:, 0].abs() > head.edges[-1]).float() * is_real
         else:
             fractions = part.items.get("online_fractions", head.fractions)
             losses = quantile_huber_loss(taken, fractions, targets)
-        # A damaged item is all padding, and its action may then be a forbidden one.
-        is_real = part.steps["valid"][self._history]
         priorities = (targets.mean(-1) - q_taken).abs() * is_real
-        statistics = {"q": q_taken * is_real, "priority": priorities}
+        statistics |= {"q": q_taken * is_real, "priority": priorities}
         return Loss(losses * (part.items["weight"] * is_real), priorities, statistics)
 
     def see_priorities(self, priorities: Sequence[float]) -> None:
