@@ -69,6 +69,7 @@ nav:
   - Agents:
       - agents/overview.md
       - agents/results.md
+      - agents/atari.md
       - agents/r2d2.md
       - agents/dqn.md
       - agents/btr.md

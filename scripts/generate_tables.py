@@ -20,12 +20,15 @@ from rlfleet.core.trees import flatten
 from rlfleet.core.units import format_count
 from rlfleet.envs.atari_protocol import AtariProtocol
 from rlfleet.reporting import aggregates
-from rlfleet.reporting.formats import format_score, markdown_table
+from rlfleet.reporting.formats import as_markdown, format_score, markdown_table
 from rlfleet.reporting.grouping import grouped
+from rlfleet.reporting.published import find_published
+from rlfleet.reporting.report import build_report
 from rlfleet.reporting.scores import RunScore, read_data_file
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results.csv"
+ATARI_SCORES = ROOT / "benchmarks/atari_scores.csv"
 START, END = "<!-- `make docs` writes from here. -->\n", "\n<!-- `make docs` writes to here. -->\n"
 PRESET_COLUMNS = {
     "`fast`, Atari": ("pong", "fast"),
@@ -125,7 +128,13 @@ def results_table() -> Iterator[str]:
     yield f"\n{markdown_table(rows)}"
 
 
+def atari_tables() -> Iterator[str]:
+    report = build_report(read_data_file(ATARI_SCORES), find_published(["all"]))
+    yield f"\n{as_markdown(report)}"
+
+
 PAGES = {
+    "docs/agents/atari.md": atari_tables,
     "docs/agents/results.md": results_table,
     "docs/reference/settings.md": settings_tables,
     "docs/getting-started/other-libraries.md": alias_tables,
