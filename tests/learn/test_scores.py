@@ -6,7 +6,7 @@ import math
 import pytest
 
 from rlfleet.core.status import ENDED_STATES
-from tests.support.local_run import evaluate
+from tests.support.local_run import ROOT, evaluate, rlfleet
 
 pytestmark = [pytest.mark.learn, pytest.mark.timeout(4000)]
 
@@ -114,6 +114,17 @@ def test_atari_on_policy(train, tmp_path, agent, game, enough, target, seed):
         assert status.seconds <= 3600, "the hour is over"
     # On other episodes than those that ended the training.
     assert evaluate(run_dir, "--seed", 0)["mean_return"] >= target
+
+
+@pytest.mark.timeout(8 * 3600)
+def test_btr_passes_iqn_and_dreamer_on_the_atari_suite(tmp_path):
+    folder, suite = tmp_path / "suite", ROOT / "benchmarks" / "atari.yaml"
+    sweep = rlfleet("sweep", suite, "--dir", folder, "--set", "agent.name=btr")
+    assert sweep.returncode == 0, sweep.stderr
+    (group,) = json.loads(rlfleet("report", folder / "scores.csv", "--json").stdout)["groups"]
+    print(group["scores"])
+    assert group["environments"] == 8
+    assert group["iqm"] >= 0.5
 
 
 def test_mpo_stays_finite_on_breakout(train):
