@@ -143,6 +143,19 @@ def test_training_lowers_the_actors_error_tells_the_action_and_leaves_the_random
     assert not distillation(fixed).any()
 
 
+@pytest.mark.parametrize(
+    ("network", "read"),
+    [({}, [False, False, True]), ({"single_frame_novelty": False}, [True, True, True])],
+)
+def test_novelty_is_of_the_newest_frame_unless_the_whole_stack_is_asked_for(network, read):
+    scene = Scene("ngu", network=network)
+    (stacks,) = scene.network.preprocessor(scene.batch.observations)
+    stacks.requires_grad_()
+    for novelty in scene.network.inverse_dynamics.embedding, scene.network.distillation:
+        (gradient,) = torch.autograd.grad(novelty([stacks]).sum(), stacks)
+        assert [frame.any().item() for frame in gradient.chunk(3, -1)] == read
+
+
 def test_no_value_gradient_reaches_the_novelty_networks():
     scene = Scene("agent57")
     scene.loss().statistics["value_loss"].sum().backward()

@@ -74,9 +74,9 @@ def by_definition(scene, item):
 
     td_errors = torch.zeros(int(steps["valid"].sum()) - 1, len(online))
     for stream, q in enumerate(target):
-        correction = 0
+        correction, is_episodic = 0, stream == 0 or settings.episodic_intrinsic_return
         for t in reversed(range(len(td_errors))):
-            discount = 0 if steps["terminal"][t + 1] else gamma
+            discount = 0 if is_episodic and steps["terminal"][t + 1] else gamma
             total = rewards[stream][t + 1] + discount * (policy[t + 1] @ q[t + 1] + correction)
             td_errors[t, stream] = rescale(total) - online[stream][t, action[t]]
             trace = 0.95 * min(1, policy[t, action[t]] / steps["behaviour"][t])
@@ -84,9 +84,12 @@ def by_definition(scene, item):
     return td_errors, td_errors @ torch.tensor([1, beta], dtype=torch.float32)[: len(online)]
 
 
+@pytest.mark.parametrize("is_episodic", [True, False])
 @pytest.mark.parametrize("agent", ["ngu", "agent57"])
-def test_every_stream_backs_up_the_mixed_online_policy_with_its_own_reward(agent):
-    scene = Scene(agent, beta=2, discount=0.99, last_discount=0.5, mean_over_time=False)
+def test_every_stream_backs_up_the_mixed_online_policy_with_its_own_reward(agent, is_episodic):
+    ladders = {"beta": 2, "discount": 0.99, "last_discount": 0.5}
+    scene = Scene(agent, **ladders, mean_over_time=False, episodic_intrinsic_return=is_episodic)
+    assert scene.batch.steps["terminal"].any()
     scene.disturb_target()
     scene.online, scene.target = scene.outputs("network"), scene.outputs("target")
     assert len(scene.batch.steps["arm"][scene.window.before].unique()) > 1

@@ -161,6 +161,7 @@ class Projection(Torso):
     """A `Torso` of `convolutions` with a linear output of any size, for measuring novelty.
 
     It never takes the chosen encoder: two copies of a pretrained one would agree on every input.
+    Of a longer frame stack than `preprocessor` gives, it reads the newest frames.
     """
 
     def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings, size: int) -> None:
@@ -168,3 +169,8 @@ class Projection(Torso):
         super().__init__(preprocessor, plain)
         self.output.append(Dense(self.size, size))
         self.size = size
+        self._channels = [image.shape[-1] for image in preprocessor.image_inputs]
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        newest = [x[..., -channels:] for x, channels in zip(inputs, self._channels, strict=False)]
+        return super().forward([*newest, *inputs[len(newest) :]])

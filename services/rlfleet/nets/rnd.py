@@ -33,7 +33,7 @@ class RND(nn.Module):
 
 
 class LifelongRND(RND):
-    """NGU's RND, which reads the same preprocessed frame stacks as the Q-network."""
+    """NGU's RND, which reads the same preprocessed observations as the Q-network."""
 
     def __init__(self, preprocessor: Preprocessor, settings: EncoderSettings, size: int) -> None:
         super().__init__(*(Projection(preprocessor, settings, size) for _ in range(2)))

@@ -73,6 +73,7 @@ PRESETS = extend_presets(
             "bandit": {"evaluator_window": 40, "evaluator_epsilon": 0.2},
         }
     },
+    fast_image={"agent": {"episodic_intrinsic_return": False}},
     paper={
         "agent": {
             "network": {"separate_values": True},

@@ -52,8 +52,11 @@ class NGUNetwork(nn.Module):
             RecurrentQ(self.preprocessor, settings, context_size=context_size, actions=actions)
             for _ in range(settings.streams)
         )
-        self.inverse_dynamics = InverseDynamics(self.preprocessor, settings, actions)
-        self.distillation = LifelongRND(self.preprocessor, settings, settings.novelty_size)
+        shapes = self.preprocessor
+        if settings.single_frame_novelty:
+            shapes = Preprocessor(env, settings.model_copy(update={"frame_stack": 1}))
+        self.inverse_dynamics = InverseDynamics(shapes, settings, actions)
+        self.distillation = LifelongRND(shapes, settings, settings.novelty_size)
         self.register_buffer("evaluation_arm", torch.tensor(-1))
 
     def begin_fine_tuning(self, *, is_same_env: bool) -> None:

@@ -57,10 +57,9 @@ class RetraceLoss:
         next_rows = slice(-len(q_taken), None)
         valid = steps["valid"][next_rows]
         ratios = later_likelihoods / steps["behaviour"][next_rows][:-1]
-        discounts = ~steps["terminal"][next_rows] * self._discounts[arm]
         returns = retrace_returns(
             rewards=self._rewards(steps["reward"][next_rows], steps["intrinsic"][next_rows], arm),
-            discounts=discounts[..., None],
+            discounts=self._continues(steps["terminal"][next_rows]) * self._discounts[arm, None],
             next_values=next_values,
             q_taken=unrescale(later_q),
             traces=self._settings.trace_decay * ratios.clamp(max=1)[..., None],
@@ -71,6 +70,13 @@ class RetraceLoss:
     def priorities(self, td_errors: Tensor, valid: Tensor, arm: Tensor) -> Tensor:
         weight = self._settings.priority_max_weight
         return mixed_priorities(self.mix(td_errors, arm), valid, max_weight=weight)
+
+    def _continues(self, terminal: Tensor) -> Tensor:
+        """Returns whether each stream bootstraps from a row, as [T, B, streams or 1]."""
+        settings = self._settings
+        if settings.network.separate_values and not settings.episodic_intrinsic_return:
+            return torch.stack([~terminal, torch.ones_like(terminal)], dim=-1)
+        return ~terminal[..., None]
 
     def _rewards(self, extrinsic: Tensor, intrinsic: Tensor, arm: Tensor) -> Tensor:
         extrinsic = self._settings.training_rewards(extrinsic)

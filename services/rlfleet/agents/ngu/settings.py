@@ -29,6 +29,9 @@ class NGUNetworkSettings(RecurrentNetworkSettings):
     """The episodic memory stores embeddings of this size."""
     novelty_size: PositiveCount = 128
     """The inverse dynamics classifier and RND's output have this width."""
+    single_frame_novelty: bool = False
+    """The embedding and RND read only the newest frame of each stack. Otherwise an old state
+    counts as new whenever it is reached from another one."""
 
     @property
     def streams(self) -> int:
@@ -68,6 +71,9 @@ class NGUSettings(SequenceSettings):
     """Arm 0 uses this discount factor (`gamma`)."""
     last_discount: ArmDiscount = 0.99
     """The last arm's discount factor is this, or `discount` if that is less."""
+    episodic_intrinsic_return: bool = True
+    """The intrinsic return ends at a terminal state, so exploring arms avoid even a winning one.
+    Otherwise it bootstraps there, as at a time limit. That needs `network.separate_values`."""
     trace_decay: Share = 0.95
     """This is Retrace's `lambda`."""
     target_epsilon: Share = 0.01
@@ -91,7 +97,7 @@ PRESETS = extend_presets(
     RECURRENT,
     fast={
         "agent": {
-            "network": {"arms": 8},
+            "network": {"arms": 8, "single_frame_novelty": True},
             "curiosity": {"memory_size": 2_000, "statistics_window": 20_000, "trained_steps": 1},
             "beta": 0.003,
             "last_discount": 0.95,
