@@ -68,9 +68,10 @@ def test_ppo_does_not(train, seed):
 
 
 @pytest.mark.timeout(5400)
-def test_rnd_ppo_finds_the_ball_in_new_mazes_on_two_seeds_of_three(train):
+@pytest.mark.parametrize("agent", ["rnd-ppo", "agent57"])
+def test_curiosity_finds_the_ball_in_new_mazes_on_two_seeds_of_three(train, agent):
     maze = "minigrid:MiniGrid-KeyCorridorS3R3-v0", *sets({"env.drop_keys": "mission"})
-    runs = (finished(train, "rnd-ppo", *maze, "--seed", seed) for seed in (1, 2, 3))
+    runs = (finished(train, agent, *maze, "--seed", seed) for seed in (1, 2, 3))
     scores = [evaluate(run.run_dir, "--episodes", 100)["mean_return"] for run in runs]
     print(scores)
     assert sum(score >= 0.5 for score in scores) >= 2

@@ -71,6 +71,13 @@ def test_the_atari_suite_is_eight_games_with_sticky_actions_for_any_agent():
     assert settings.env.kwargs["repeat_action_probability"] == 0.25
 
 
+def test_btrs_ablation_is_the_preset_and_five_changes_to_it():
+    runs = read_sweep(ROOT / "benchmarks/btr_ablation.yaml", ["env.name=qbert"]).runs()
+    first, *others = (resolve(run.choices).manifest.settings.agent for run in runs)
+    assert first == resolve({"agent": "btr", "env": "qbert"}).manifest.settings.agent
+    assert len(others) == 5 and first not in others
+
+
 SEARCH = "search: {trials: 2, settings: {%s}}"
 
 

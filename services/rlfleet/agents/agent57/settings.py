@@ -73,7 +73,10 @@ PRESETS = extend_presets(
             "bandit": {"evaluator_window": 40, "evaluator_epsilon": 0.2},
         }
     },
-    fast_image={"agent": {"episodic_intrinsic_return": False}},
+    fast_image={
+        "agent": {"episodic_intrinsic_return": False, "epsilon_spread": 3},
+        "actor": {"envs": 32},
+    },
     paper={
         "agent": {
             "network": {"separate_values": True},
