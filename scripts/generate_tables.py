@@ -29,6 +29,7 @@ from rlfleet.reporting.scores import RunScore, read_data_file
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results.csv"
 ATARI_SCORES = ROOT / "benchmarks/atari_scores.csv"
+BTR_ABLATION = ROOT / "benchmarks/btr_ablation.csv"
 START, END = "<!-- `make docs` writes from here. -->\n", "\n<!-- `make docs` writes to here. -->\n"
 PRESET_COLUMNS = {
     "`fast`, Atari": ("pong", "fast"),
@@ -133,7 +134,17 @@ def atari_tables() -> Iterator[str]:
     yield f"\n{as_markdown(report)}"
 
 
+def ablation_table() -> Iterator[str]:
+    rows: dict[str, dict[str, str]] = {}
+    for run in read_data_file(BTR_ABLATION):
+        changes = (f"{k}={text}" for k, text in run.settings.items() if k.startswith("agent."))
+        name = in_code_font(changes)
+        rows.setdefault(name, {"Settings": name})[run.environment] = format_score(run.score)
+    yield f"\n{markdown_table(list(rows.values()))}"
+
+
 PAGES = {
+    "docs/agents/btr.md": ablation_table,
     "docs/agents/atari.md": atari_tables,
     "docs/agents/results.md": results_table,
     "docs/reference/settings.md": settings_tables,
