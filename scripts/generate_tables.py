@@ -135,12 +135,13 @@ def atari_tables() -> Iterator[str]:
 
 
 def ablation_table() -> Iterator[str]:
-    rows: dict[str, dict[str, str]] = {}
-    for run in read_data_file(BTR_ABLATION):
-        changes = (f"{k}={text}" for k, text in run.settings.items() if k.startswith("agent."))
-        name = in_code_font(changes)
-        rows.setdefault(name, {"Settings": name})[run.environment] = format_score(run.score)
-    yield f"\n{markdown_table(list(rows.values()))}"
+    rows = []
+    for group in build_report(read_data_file(BTR_ABLATION)).groups:
+        settings = group.runs[0].settings.items()
+        changes = in_code_font(f"{k}={text}" for k, text in settings if k.startswith("agent."))
+        means = {game: format_score(fmean(scores)) for game, scores in group.scores.items()}
+        rows.append({"Settings": changes} | means)
+    yield f"\n{markdown_table(rows)}"
 
 
 PAGES = {
