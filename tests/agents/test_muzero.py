@@ -269,6 +269,22 @@ def test_training_explores_within_the_mask_and_evaluation_does_not_explore(searc
     assert (chosen == greedy.extras["search_policy"].max()).all()
 
 
+@pytest.mark.parametrize(
+    ("first", "evaluating", "share"),
+    [(False, False, 0.543), (True, False, 0.25), (False, True, 0.25)],
+)
+def test_only_training_repeats_random_actions_and_only_within_an_episode(first, evaluating, share):
+    # 39% of random actions are repeated. A new one of four is the same by chance.
+    random = {"epsilon": 1, "evaluation_epsilon": 1, "max_random_repeat": 100}
+    player = Player(manifest_of("Bandit", envs=512, **random))
+    policy, situation = player.policy, replace(player.situation, evaluating=evaluating)
+    step = player.envs.reset()
+    with torch.no_grad():
+        one = policy.act(step, policy.initial_state(512), situation)
+        two = policy.act(replace(step, first=np.full(512, first)), one.state, situation)
+    assert (one.actions == two.actions).mean() == pytest.approx(share, abs=0.07)
+
+
 def test_new_weights_act_at_the_next_move_of_an_episode():
     player = Player(manifest_of(kwargs={"lengths": [1000]}))
     player.play(1)

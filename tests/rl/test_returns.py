@@ -6,7 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlfleet.rl.exploration import epsilon_greedy, ladder_epsilons, ladder_rungs
+from rlfleet.rl.exploration import (
+    ExtendedEpsilonGreedy,
+    epsilon_greedy,
+    ladder_epsilons,
+    ladder_rungs,
+)
+from rlfleet.rl.masks import FORBIDDEN
 from rlfleet.rl.priorities import importance_weights, mixed_priorities
 from rlfleet.rl.returns import double_q_values, n_step_returns, rescaled_n_step_targets
 from rlfleet.rl.value_transforms import rescale, unrescale
@@ -122,3 +128,29 @@ def test_epsilon_greedy_frequencies():
     q = np.tile(np.float32([0, 1, 0, 0]), (40_000, 1))
     actions = epsilon_greedy(q, 0.4, np.random.default_rng(0))
     assert np.bincount(actions) / len(q) == pytest.approx([0.1, 0.7, 0.1, 0.1], abs=0.01)
+
+
+def after_one_random_action(max_repeat):
+    """Returns Q-values whose best action is 0, and a policy that has just drawn action 1."""
+    rng, policy = np.random.default_rng(0), ExtendedEpsilonGreedy(40_000, max_repeat)
+    assert policy.select(np.tile(np.float32([FORBIDDEN, 0]), (40_000, 1)), 1, rng).all()
+    return np.tile(np.float32([1, 0]), (40_000, 1)), policy, rng
+
+
+@pytest.mark.parametrize(
+    ("max_repeat", "shares"), [(1, [0, 0, 0]), (2, [1 / 5, 0, 0]), (3, [13 / 49, 4 / 49, 0])]
+)
+def test_a_random_action_lasts_n_steps_in_proportion_to_one_over_n_squared(max_repeat, shares):
+    q, policy, rng = after_one_random_action(max_repeat)
+    assert [policy.select(q, 0, rng).mean() for _ in shares] == pytest.approx(shares, abs=0.01)
+
+
+def test_a_repeat_ends_for_good_when_its_action_is_masked():
+    q, policy, rng = after_one_random_action(100)
+    assert not policy.select(q + np.float32([0, FORBIDDEN]), 0, rng).any()
+    assert not policy.select(q, 0, rng).any()
+
+
+def test_without_repeats_extended_epsilon_greedy_has_the_same_frequencies():
+    q, policy, rng = after_one_random_action(1)
+    assert policy.select(q, 0.4, rng).mean() == pytest.approx(0.2, abs=0.01)

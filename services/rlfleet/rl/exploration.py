@@ -33,6 +33,34 @@ def epsilon_greedy(
     return np.where(explore, random, q.argmax(-1))
 
 
+class ExtendedEpsilonGreedy:
+    """Temporally extended epsilon-greedy (ez-greedy; Dabney et al. 2021).
+
+    A random action is played n times, up to `max_repeat`, with a probability in proportion to
+    1 / n^2.
+    """
+
+    def __init__(self, envs: int, max_repeat: int) -> None:
+        self._cumulative_weights = np.cumsum(np.arange(1, max_repeat + 1) ** -2.0)
+        self._actions, self._repeats_left = np.zeros((2, envs), np.int64)
+
+    def reset(self, first: NDArray[np.bool_]) -> None:
+        """Ends the repeats in the environments where an episode begins."""
+        self._repeats_left[first] = 0
+
+    def select(
+        self, q: NDArray[np.float32], epsilon: float, rng: np.random.Generator
+    ) -> NDArray[np.int64]:
+        """Returns an action for each row of Q-values. A repeat ends if its action is masked."""
+        envs, weights = len(q), self._cumulative_weights
+        repeating = (self._repeats_left > 0) & (q[np.arange(envs), self._actions] > LOWEST_ALLOWED)
+        exploring = rng.random(envs) < epsilon
+        repeats = exploring * weights.searchsorted(weights[-1] * rng.random(envs))
+        self._repeats_left = np.where(repeating, self._repeats_left - 1, repeats)
+        self._actions = np.where(repeating, self._actions, epsilon_greedy(q, 1.0 * exploring, rng))
+        return self._actions
+
+
 def behavior_probabilities(
     q: NDArray[np.float32], actions: NDArray[np.int64], epsilons: NDArray[np.float64] | float
 ) -> NDArray[np.float64]:

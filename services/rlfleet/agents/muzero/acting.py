@@ -8,14 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlfleet.agents.acting import TensorPolicy
-from rlfleet.agents.base import Companion, PortablePolicy, Situation, TensorDecision, TensorStep
+from rlfleet.agents.acting import ActingState, TensorPolicy
+from rlfleet.agents.base import (
+    Companion,
+    Decision,
+    PortablePolicy,
+    Situation,
+    TensorDecision,
+    TensorStep,
+)
 from rlfleet.agents.muzero.networks import LearnedModel, MuZeroNetwork
 from rlfleet.agents.muzero.settings import MuZeroSettings
 from rlfleet.core.schedules import value_at
-from rlfleet.core.spaces import Array, EnvSpec
+from rlfleet.core.spaces import Array, EnvSpec, Step
 from rlfleet.core.table import SEAT, SEAT_REWARDS
-from rlfleet.rl.exploration import epsilon_greedy
+from rlfleet.rl.exploration import ExtendedEpsilonGreedy, epsilon_greedy
 from rlfleet.rl.mcts import (
     Floats,
     ModelOutput,
@@ -154,6 +161,15 @@ class MuZeroPolicy(TensorPolicy):
         super().__init__(MuZeroStep(network, settings), network, env)
         self._network, self._settings, self._rng = network, settings, rng
         self._planner = Planner(network.model, settings)
+        self._exploration = ExtendedEpsilonGreedy(0, settings.max_random_repeat)
+
+    def initial_state(self, envs: int) -> ActingState:
+        self._exploration = ExtendedEpsilonGreedy(envs, self._settings.max_random_repeat)
+        return super().initial_state(envs)
+
+    def act(self, step: Step, state: ActingState, situation: Situation) -> Decision[ActingState]:
+        self._exploration.reset(step.first)
+        return super().act(step, state, situation)
 
     def explore(
         self, decision: TensorDecision, state: Mapping[str, Tensor], situation: Situation
@@ -170,9 +186,11 @@ class MuZeroPolicy(TensorPolicy):
         # The logits tell which actions a random one may be.
         preferences = logits.numpy().copy()
         preferences[np.arange(len(chosen)), chosen] = np.inf
-        epsilon = value_at(settings.epsilon, progress) if explore else settings.evaluation_epsilon
         extras = {"search_policy": result.policy, "search_value": result.value}
-        return epsilon_greedy(preferences, epsilon, rng), extras
+        if not explore:
+            return epsilon_greedy(preferences, settings.evaluation_epsilon, rng), extras
+        epsilon = value_at(settings.epsilon, progress)
+        return self._exploration.select(preferences, epsilon, rng), extras
 
     def first_priorities(self, windows: Mapping[str, Array]) -> Array:
         steps = {name: torch.from_numpy(column) for name, column in windows.items()}
