@@ -151,6 +151,8 @@ def test_a_repeat_ends_for_good_when_its_action_is_masked():
     assert not policy.select(q, 0, rng).any()
 
 
-def test_without_repeats_extended_epsilon_greedy_has_the_same_frequencies():
-    q, policy, rng = after_one_random_action(1)
+@pytest.mark.parametrize("max_repeat", [1, 100])
+def test_a_random_action_begins_with_probability_epsilon(max_repeat):
+    q, policy, rng = after_one_random_action(max_repeat)
+    policy.reset(np.ones(len(q), bool))
     assert policy.select(q, 0.4, rng).mean() == pytest.approx(0.2, abs=0.01)

@@ -53,6 +53,9 @@ class ExtendedEpsilonGreedy:
     ) -> NDArray[np.int64]:
         """Returns an action for each row of Q-values. A repeat ends if its action is masked."""
         envs, weights = len(q), self._cumulative_weights
+        if len(weights) == 1:
+            # With no further draws, a seeded run acts as it does with plain epsilon-greedy.
+            return epsilon_greedy(q, epsilon, rng)
         repeating = (self._repeats_left > 0) & (q[np.arange(envs), self._actions] > LOWEST_ALLOWED)
         exploring = rng.random(envs) < epsilon
         repeats = exploring * weights.searchsorted(weights[-1] * rng.random(envs))

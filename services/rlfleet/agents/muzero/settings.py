@@ -121,8 +121,8 @@ class MuZeroSettings(PrioritizedSettings):
     """Training takes a random action in place of the search's with this probability. It may be a
     schedule."""
     max_random_repeat: Annotated[Count, Field(ge=1, le=10_000)] = 1
-    """In training, a random action is played up to this many times in a row, as in ez-greedy. At
-    100, that is 3.2 times on average."""
+    """In training, a random action is played up to this many times in a row, as in ez-greedy, and
+    `epsilon` is the chance that such a run begins. At 100, a run has 3.2 steps on average."""
     evaluation_epsilon: EvaluationEpsilon = 0
     publish_period: PublishPeriod = 100
 
