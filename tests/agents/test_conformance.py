@@ -1,4 +1,4 @@
-"""What the services rely on, forevery agent. `--agent module:attribute` checks your own."""
+"""What the services rely on, for every agent. `--agent module:attribute` checks your own."""
 
 import gymnasium
 import numpy as np

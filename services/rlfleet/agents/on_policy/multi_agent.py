@@ -158,7 +158,7 @@ class TeamNetwork(ActorCritic):
 
 
 class TeamPolicy(Policy[list[ActingState]]):
-    """Acts forevery agent. Each kind's policy treats a slot as an environment, and an empty slot's
+    """Acts for every agent. Each kind's policy treats a slot as an environment, and an empty slot's
     action is ignored."""
 
     runs_on_any_device = True
