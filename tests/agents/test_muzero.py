@@ -43,7 +43,7 @@ def manifest_of(env="Counting", kwargs=None, envs=2, **agent):
 
 
 def with_opinions(model):
-    """New heads give zero forevery reward and value."""
+    """New heads give zero for every reward and value."""
     torch.nn.init.normal_(model.head.output.weight, std=0.3)
     return model
 
@@ -240,14 +240,27 @@ def test_the_spread_of_projections_shows_a_collapse():
     assert not directions.any() and spread == 0
 
 
+@pytest.mark.parametrize("unit", [1, 0.1])
 @pytest.mark.parametrize(("scale", "warnings"), [(100, 0), (200, 1)])
-def test_targets_beyond_the_support_are_reported_once(scale, warnings, caplog):
-    manifest = manifest_of("Bandit", {"scale": scale})
+def test_targets_beyond_the_support_are_reported_once(scale, warnings, unit, caplog):
+    manifest = manifest_of("Bandit", {"scale": scale * unit}, network={"support_unit": unit})
     updater, batch = build_updater(manifest, CPU), some_batch(manifest)
     with caplog.at_level(logging.WARNING):
         outcomes = [updater.update(batch, updates) for updates in range(2)]
     assert caplog.text.count("agent.network.support") == warnings
     assert (outcomes[-1].statistics["clipped_share"] > 0) == bool(warnings)
+
+
+def test_a_tenth_of_the_unit_learns_a_tenth_of_the_rewards_alike():
+    def statistics(unit):
+        choices = {"network": {"support_unit": unit}, "reanalyse_share": 0}
+        manifest = manifest_of("Bandit", {"scale": 5 * unit}, **choices)
+        updater, batch = build_updater(manifest, CPU), some_batch(manifest)
+        return [updater.update(batch, updates) for updates in range(3)][-1].statistics
+
+    whole, tenth = statistics(1), statistics(0.1)
+    assert tenth["reward_loss"] == pytest.approx(whole["reward_loss"], rel=1e-3)
+    assert tenth["value"] == pytest.approx(whole["value"] / 10, rel=1e-2)
 
 
 @pytest.mark.parametrize("search", [{}, PUCT], ids=["gumbel", "puct"])

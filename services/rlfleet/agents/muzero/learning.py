@@ -228,7 +228,7 @@ class MuZeroObjective(OffPolicyObjective[MuZeroSettings, LearnedModel]):
         if statistics["clipped_share"] and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "A reward or return is beyond %.0f, the most that agent.network.support (%d) "
+                "A reward or return is beyond %.5g, the most that agent.network.support (%d) "
                 "holds, so it is clipped. Start a new run with a larger support, or scale "
                 "the rewards down.",
                 self._largest_value,

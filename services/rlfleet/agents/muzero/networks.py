@@ -185,7 +185,7 @@ class LearnedModel(nn.Module):
         self.representation, self.dynamics = layers.representation, layers.dynamics
         self.readout, self.state_size = layers.readout, layers.state_size
         self.actions, self._mask = actions, preprocessor.mask
-        self.unit = _GAME_UNIT if has_rival else 1.0
+        self.unit = settings.support_unit * (_GAME_UNIT if has_rival else 1.0)
         """The support counts rewards and values in this unit."""
         self._number_bins = 2 * (2 * settings.support + 1)
         self._output_sizes = [self._number_bins, actions] + [1] * has_rival

@@ -52,6 +52,9 @@ class MuZeroNetworkSettings(EncoderSettings):
     support: Annotated[Count, Field(ge=1, le=10_000)] = 300
     """The categorical support has this many bins on each side of zero (`support_size`). 10, 20, 50
     and 300 hold rewards and values up to 117, 422, 2,364 and 58,705."""
+    support_unit: PositiveNumber = 1
+    """The support counts rewards and values in this unit, which scales its range too. Values of a
+    unit or less all fall between two bins, and are learned slowly."""
     projection_size: Annotated[Count, Field(ge=0)] = 0
     """The projection in EfficientZero's consistency loss has this width. Zero leaves that loss
     out."""
@@ -159,11 +162,22 @@ PRESETS = extend_presets(
         _ATARI,
         {
             "agent": {
-                "network": {"features": 256, "state_size": 256, "head_size": 256, "support": 10},
+                "network": {
+                    "convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]],
+                    "features": 256,
+                    "state_size": 256,
+                    "head_size": 256,
+                    "support": 20,
+                    "support_unit": 0.1,
+                },
+                "unroll_steps": 3,
                 "discount": 0.98,
+                "value_weight": 2,
                 "clip_rewards": True,
+                "epsilon": "linear 0.15 to 0.01 over 200k",
+                "max_random_repeat": 100,
             },
-            "env": {"kwargs": {"frame_size": 42, "terminal_on_life_loss": True}},
+            "env": {"kwargs": {"frame_size": 60, "terminal_on_life_loss": True}},
             "run": {"steps": 10_000_000},
             "actor": {"envs": 32},
             "replay": {"min_steps": 5_000},
