@@ -60,7 +60,8 @@ class ExtendedEpsilonGreedy:
         exploring = rng.random(envs) < epsilon
         repeats = exploring * weights.searchsorted(weights[-1] * rng.random(envs))
         self._repeats_left = np.where(repeating, self._repeats_left - 1, repeats)
-        self._actions = np.where(repeating, self._actions, epsilon_greedy(q, 1.0 * exploring, rng))
+        new_actions = epsilon_greedy(q, exploring.astype(np.float64), rng)
+        self._actions = np.where(repeating, self._actions, new_actions)
         return self._actions
 
 

@@ -1,6 +1,7 @@
 """How MuZero acts: one MCTS for each environment, all in one batch."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -148,6 +149,13 @@ class MuZeroStep(PortablePolicy):
         }
 
 
+@dataclass(frozen=True)
+class MuZeroState(ActingState):
+    """Adds the random actions that the environments are repeating."""
+
+    exploration: ExtendedEpsilonGreedy
+
+
 class MuZeroPolicy(TensorPolicy):
     """Runs MCTS from each root. The trees are on the host, and their states on the device."""
 
@@ -161,15 +169,19 @@ class MuZeroPolicy(TensorPolicy):
         super().__init__(MuZeroStep(network, settings), network, env)
         self._network, self._settings, self._rng = network, settings, rng
         self._planner = Planner(network.model, settings)
-        self._exploration = ExtendedEpsilonGreedy(0, settings.max_random_repeat)
 
-    def initial_state(self, envs: int) -> ActingState:
-        self._exploration = ExtendedEpsilonGreedy(envs, self._settings.max_random_repeat)
-        return super().initial_state(envs)
+    def initial_state(self, envs: int) -> MuZeroState:
+        state = super().initial_state(envs)
+        exploration = ExtendedEpsilonGreedy(envs, self._settings.max_random_repeat)
+        return MuZeroState(state.frames, state.tensors, exploration)
 
     def act(self, step: Step, state: ActingState, situation: Situation) -> Decision[ActingState]:
+        assert isinstance(state, MuZeroState)
+        # One policy may serve several sets of environments, and `explore` is given only tensors.
+        self._exploration = state.exploration
         self._exploration.reset(step.first)
-        return super().act(step, state, situation)
+        decision = super().act(step, state, situation)
+        return replace(decision, state=replace(state, frames=decision.state.frames))
 
     def explore(
         self, decision: TensorDecision, state: Mapping[str, Tensor], situation: Situation
