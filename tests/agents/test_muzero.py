@@ -298,6 +298,23 @@ def test_only_training_repeats_random_actions_and_only_within_an_episode(first, 
     assert (one.actions == two.actions).mean() == pytest.approx(share, abs=0.07)
 
 
+def test_the_policy_carries_its_steps_own_state(monkeypatch):
+    player = Player(manifest_of())
+    policy, tensor_step = player.policy, player.policy.tensor_step
+    act = tensor_step.act
+
+    def counting(step, state):
+        return replace(act(step, state), state={"moves": state["moves"] + 1})
+
+    monkeypatch.setattr(tensor_step, "act", counting)
+    monkeypatch.setattr(tensor_step, "state_shapes", lambda: {"moves": ()})
+    step, state = player.envs.reset(), policy.initial_state(2)
+    with torch.no_grad():
+        for _ in range(3):
+            state = policy.act(step, state, player.situation).state
+    assert state.tensors["moves"].tolist() == [3, 3]
+
+
 def test_new_weights_act_at_the_next_move_of_an_episode():
     player = Player(manifest_of(kwargs={"lengths": [1000]}))
     player.play(1)

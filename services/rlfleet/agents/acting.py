@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rlfleet.agents.base import (
@@ -76,11 +76,11 @@ class TensorPolicy(Policy[ActingState]):
         frames, first = self._stacked(state.frames, step), self.on_device(step.first)
         tensor_step = TensorStep(frames, self.on_device(step.reward), first)
         decision = self.tensor_step.act(tensor_step, state.tensors)
-        actions, extras = self.explore(decision, state.tensors, situation)
+        actions, extras = self._select(decision, state, situation)
         tensors = decision.state
         if PREVIOUS_ACTION in tensors:
             tensors = {**tensors, PREVIOUS_ACTION: self.on_device(actions.astype("float32"))}
-        return Decision(actions, extras, ActingState(frames, tensors))
+        return Decision(actions, extras, replace(state, frames=frames, tensors=tensors))
 
     def on_device(self, array: Array) -> Tensor:
         """Moves an array to the network's device. On a CPU, the tensor shares its memory."""
@@ -88,6 +88,12 @@ class TensorPolicy(Policy[ActingState]):
 
         tensor = torch.from_numpy(array)
         return tensor if self._is_on_host else tensor.to(self.device, non_blocking=True)
+
+    def _select(
+        self, decision: TensorDecision, state: ActingState, situation: Situation
+    ) -> tuple[Array, Mapping[str, Array]]:
+        """A policy whose exploration has a memory overrides this, and extends `ActingState`."""
+        return self.explore(decision, state.tensors, situation)
 
     def _stacked(self, earlier: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         """Returns each frame stack with the newest frame added, and cleared if an episode began."""

@@ -1,7 +1,7 @@
 """How MuZero acts: one MCTS for each environment, all in one batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -177,15 +177,13 @@ class MuZeroPolicy(TensorPolicy):
 
     def act(self, step: Step, state: ActingState, situation: Situation) -> Decision[ActingState]:
         assert isinstance(state, MuZeroState)
-        # One policy may serve several sets of environments, and `explore` is given only tensors.
-        self._exploration = state.exploration
-        self._exploration.reset(step.first)
-        decision = super().act(step, state, situation)
-        return replace(decision, state=replace(state, frames=decision.state.frames))
+        state.exploration.reset(step.first)
+        return super().act(step, state, situation)
 
-    def explore(
-        self, decision: TensorDecision, state: Mapping[str, Tensor], situation: Situation
+    def _select(
+        self, decision: TensorDecision, state: ActingState, situation: Situation
     ) -> tuple[Array, Mapping[str, Array]]:
+        assert isinstance(state, MuZeroState)
         settings, rng, explore = self._settings, self._rng, not situation.evaluating
         value, logits = decision.outputs["value"].cpu(), decision.outputs["logits"].cpu()
         root = ModelOutput(decision.outputs["latent"], torch.zeros_like(value), value, logits)
@@ -202,7 +200,7 @@ class MuZeroPolicy(TensorPolicy):
         if not explore:
             return epsilon_greedy(preferences, settings.evaluation_epsilon, rng), extras
         epsilon = value_at(settings.epsilon, progress)
-        return self._exploration.select(preferences, epsilon, rng), extras
+        return state.exploration.select(preferences, epsilon, rng), extras
 
     def first_priorities(self, windows: Mapping[str, Array]) -> Array:
         steps = {name: torch.from_numpy(column) for name, column in windows.items()}
