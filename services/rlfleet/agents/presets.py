@@ -24,6 +24,12 @@ SMALL_ENCODER: Tree = {
     "layer_norm": True,
 }
 
+# On Atari, 60-pixel frames and a third convolution show small sprites, and still suit a CPU.
+DEEPER_ATARI: Tree = {
+    "agent": {"network": {"convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]], "features": 256}},
+    "env": {"kwargs": {"frame_size": 60}},
+}
+
 # One convolution with a wide kernel sees a board's short lines whole.
 BOARD_ENCODER: Tree = {
     "frame_stack": 1,

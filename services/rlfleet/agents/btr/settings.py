@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlfleet.agents.presets import extend_presets
+from rlfleet.agents.presets import DEEPER_ATARI, extend_presets
 from rlfleet.agents.q_learning.settings import COMMON, FeedForwardNetworkSettings, QSettings
 from rlfleet.agents.settings import (
     AdamEpsilon,
@@ -17,6 +17,7 @@ from rlfleet.agents.settings import (
     TargetPeriod,
 )
 from rlfleet.core.settings import PositiveCount, PositiveNumber, Share
+from rlfleet.core.trees import merge
 from rlfleet.core.units import Count
 
 
@@ -93,19 +94,20 @@ PRESETS = extend_presets(
             "importance_exponent": 0.4,
         }
     },
-    fast_atari={
-        "agent": {
-            "network": {"convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]], "features": 256},
-            "batch_size": 96,
-            "replay_ratio": 3,
-            "learning_rate": "cosine 5e-4 to 1e-4 over 1M",
-            "discount": 0.99,
-            "initial_discount": 0.97,
-            "initial_n_step": 10,
+    fast_atari=merge(
+        DEEPER_ATARI,
+        {
+            "agent": {
+                "batch_size": 96,
+                "replay_ratio": 3,
+                "learning_rate": "cosine 5e-4 to 1e-4 over 1M",
+                "discount": 0.99,
+                "initial_discount": 0.97,
+                "initial_n_step": 10,
+            },
+            "replay": {"min_steps": 10_000, "max_steps": 1_000_000},
         },
-        "env": {"kwargs": {"frame_size": 60}},
-        "replay": {"min_steps": 10_000, "max_steps": 1_000_000},
-    },
+    ),
     fast_vector={"agent": {"batch_size": 256, "discount": 0.99, "learning_rate": 1e-3}},
     paper={
         "agent": {

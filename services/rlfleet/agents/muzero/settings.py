@@ -6,6 +6,7 @@ from pydantic import Field
 
 from rlfleet.agents.presets import (
     BOARD_ENCODER,
+    DEEPER_ATARI,
     EMPTY_PRESETS,
     PAPER_LEARNER,
     SMALL_ENCODER,
@@ -160,11 +161,10 @@ PRESETS = extend_presets(
     },
     fast_atari=merge(
         _ATARI,
+        DEEPER_ATARI,
         {
             "agent": {
                 "network": {
-                    "convolutions": [[16, 6, 3], [32, 3, 2], [64, 3, 2]],
-                    "features": 256,
                     "state_size": 256,
                     "head_size": 256,
                     "support": 20,
@@ -177,7 +177,7 @@ PRESETS = extend_presets(
                 "epsilon": "linear 0.15 to 0.01 over 200k",
                 "max_random_repeat": 100,
             },
-            "env": {"kwargs": {"frame_size": 60, "terminal_on_life_loss": True}},
+            "env": {"kwargs": {"terminal_on_life_loss": True}},
             "run": {"steps": 10_000_000},
             "actor": {"envs": 32},
             "replay": {"min_steps": 5_000},
