@@ -8,6 +8,7 @@ from rlfleet.agents import Situation, Splitter
 from rlfleet.agents.registry import agent_of
 from rlfleet.config.resolve import resolve
 from rlfleet.core.trees import flatten
+from rlfleet.rl.value_transforms import rescale, unrescale
 from tests.support.scene import FRAMES, Scene
 
 WINDOWS = [(0, 4, 4), (1, 8, 4), (4, 6, 2), (5, 6, 3), (3, 1, 1)]
@@ -139,6 +140,32 @@ def test_burn_in_shapes_the_loss_but_gets_no_gradient(agent):
     changed = rewards.detach().clone()
     changed[scene.window.before - 1] += 5
     assert scene.loss(reward=changed).priorities[-1] != scene.loss().priorities[-1]
+
+
+@recurrent_agents
+def test_each_sequence_has_its_own_shift_which_only_the_q_networks_see(agent):
+    scene = Scene(agent, max_shift=1)
+    shifts = scene.batch.items["shift"]
+    assert shifts.unique().tolist() == [-1, 0, 1]
+    moved, still = scene.loss(), scene.loss(scene.batch.with_items(shift=0 * shifts))
+    assert torch.equal(moved.statistics["q"] != still.statistics["q"], shifts.any(-1))
+    if agent != "r2d2":
+        assert torch.equal(moved.statistics["rnd_error"], still.statistics["rnd_error"])
+
+
+@pytest.mark.parametrize(("q", "target"), [([1, 0.97], 2.953846), ([3, 1], 2.089304)])
+def test_r2d2s_munchausen_target_is_btrs_rescaled(q, target):
+    """The second action earns 1, and the target network then gives Q = [2, 1.97]."""
+    scene = Scene("r2d2", (0, 1, 1), end_chance=0, munchausen=True, discount=0.99)
+    for module, values in (("network", q), ("target", [2, 1.97])):
+        fixed = rescale(torch.tensor([*values, -50, -50]))
+        scene.heads(module)[0].register_forward_hook(
+            lambda _, __, given, fixed=fixed: fixed[: given.shape[-1]].expand_as(given)
+        )
+    ones = {name: torch.ones_like(scene.batch.steps[name]) for name in ("action", "reward")}
+    loss = scene.loss(**ones)
+    targets = unrescale(loss.statistics["q"] + loss.priorities)
+    assert targets.numpy() == pytest.approx(target, abs=1e-4)
 
 
 @all_agents

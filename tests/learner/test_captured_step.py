@@ -62,7 +62,7 @@ def assert_same_as_plain(updater, found, manifest, batches, device=CPU):
 
 SPECIAL = ["recurrent ppo", "rnd-ppo training on a few steps", "mpo with torques", "ppo on teams"]
 SPECIAL += ["poca on teams", "recurrent poca on teams", "ngu with a mask", "btr with noisy iqn"]
-SPECIAL += ["sac on vectors"]
+SPECIAL += ["sac on vectors", "r2d2 with shifts and munchausen"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

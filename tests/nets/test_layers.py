@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from rlfleet.agents.presets import SMALL_ENCODER
 from rlfleet.core.spaces import ObservationSpec
+from rlfleet.nets.augmentation import shifted
 from rlfleet.nets.encoders import ConvolutionTorso
 from rlfleet.nets.heads import dueling_q
 from rlfleet.nets.preprocessing import ImageInput
@@ -17,6 +19,15 @@ def image_input(shape, **settings):
 
 def frames(*shape):
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.manual_seed(0))
+
+
+def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated():
+    images, shifts = frames(2, 4, 5, 7, 3), [(0, 0), (1, 0), (-2, 1), (2, -2)]
+    moved = shifted(images, torch.tensor(shifts))
+    padded = np.pad(images, [(0, 0), (0, 0), (2, 2), (2, 2), (0, 0)], mode="edge")
+    for item, (down, right) in enumerate(shifts):
+        crop = padded[:, item, 2 - down : 7 - down, 2 - right : 9 - right]
+        assert np.array_equal(moved[:, item], crop)
 
 
 def test_dueling():

@@ -39,14 +39,19 @@ def hl_gauss(values: Tensor, edges: Tensor) -> Tensor:
     return below.diff(dim=-1) / (below[:, -1:] - below[:, :1])
 
 
+def soft_maximum(q: Tensor, temperature: float) -> Tensor:
+    """Returns the soft value, T logsumexp(Q / T). Actions are the last axis."""
+    return temperature * (q / temperature).logsumexp(-1)
+
+
 def scaled_log_policy(q: Tensor, temperature: float) -> Tensor:
     """Returns T log softmax(Q / T), which is Q less the soft value. Actions are the last axis."""
-    return q - temperature * (q / temperature).logsumexp(-1, keepdim=True)
+    return q - soft_maximum(q, temperature)[..., None]
 
 
 def munchausen_bonus(q: Tensor, actions: Tensor, *, temperature: float, scale: float) -> Tensor:
     """Returns the clipped log-policy that is added to the reward (Vieillard et al. 2020)."""
-    taken = scaled_log_policy(q, temperature).gather(-1, actions.long()[:, None])[:, 0]
+    taken = scaled_log_policy(q, temperature).gather(-1, actions.long()[..., None])[..., 0]
     return scale * taken.clamp(min=-1)
 
 

@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rlfleet.agents.presets import DEEPER_ATARI, extend_presets
-from rlfleet.agents.q_learning.settings import COMMON, FeedForwardNetworkSettings, QSettings
+from rlfleet.agents.q_learning.settings import (
+    COMMON,
+    FeedForwardNetworkSettings,
+    Munchausen,
+    MunchausenScale,
+    MunchausenTemperature,
+    QSettings,
+)
 from rlfleet.agents.settings import (
     AdamEpsilon,
     BatchSize,
@@ -61,14 +68,9 @@ class BTRSettings(QSettings):
     anneal_updates: PositiveCount = 10_000
     """`initial_n_step` and `initial_discount` are annealed over this many updates, as in BBF."""
 
-    munchausen: bool = True
-    """Targets are Munchausen's: they add the log-policy to the reward, and bootstrap from a soft
-    value. Otherwise they use double Q-learning."""
-    munchausen_temperature: PositiveNumber = 0.03
-    """This is the temperature of the softmax policy (Munchausen's `tau`). It suits rewards near
-    1."""
-    munchausen_scale: Share = 0.9
-    """The log-policy has this weight in the reward (Munchausen's `alpha`)."""
+    munchausen: Munchausen = True
+    munchausen_temperature: MunchausenTemperature = 0.03
+    munchausen_scale: MunchausenScale = 0.9
 
     def n_step_at(self, updates: int) -> int:
         return round(self._annealed(self.initial_n_step or self.n_step, self.n_step, updates))

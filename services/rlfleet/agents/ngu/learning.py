@@ -49,7 +49,7 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
             scrambled = (batch.items["id"] * _GOLDEN_RATIO >> 16) & 0xFFFF
             arms = batch.steps["arm"].masked_fill(scrambled % period == 0, 0)
             batch = Batch(batch.steps | {"arm": arms}, batch.items)
-        return super().prepare(batch, updates, splitter)
+        return super().prepare(self._sequences.with_shifts(batch), updates, splitter)
 
     def loss(self, part: Batch) -> Loss:
         window, sequences = self._window, self._sequences
@@ -61,7 +61,9 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
         )
         arm = part.steps["arm"][window.before].long()
         actions = part.steps["action"][window.before : -1].long()
-        q_taken, td_errors, valid = self._retrace(part, inputs, actions, arm)
+        shifted = sequences.augmented(inputs, part)
+        q_taken, td_errors, valid = self._retrace(part, shifted, actions, arm)
+        # Actors measure novelty on images that are not shifted.
         novelty = self._novelty_losses(inputs[window.burn_in :].observations, actions, valid)
 
         losses = sequences.losses(td_errors, part.items["weight"][:, None]).sum(-1)

@@ -1,5 +1,7 @@
 """What the Q-learning objectives share: importance weights, and burn-in for sequences."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from rlfleet.agents.off_policy import OffPolicyObjective, OnlineT
 from rlfleet.agents.q_learning.acting import QSettingsT, RecurrentInputs, RecurrentQ
 from rlfleet.agents.q_learning.settings import SequenceSettings
 from rlfleet.core.table import Window
+from rlfleet.nets.augmentation import random_shifts, shifted
 from rlfleet.rl.priorities import importance_weights
 
 
@@ -54,6 +57,21 @@ class SequenceUnroller:
             "previous_reward": self._settings.training_rewards(part.steps["reward"][history:]),
             "first": part.steps["first"][history:],
         }
+
+    def with_shifts(self, batch: Batch) -> Batch:
+        """Draws each sequence's shift. This belongs in `prepare`, so that `loss` is capturable."""
+        if not (max_shift := self._settings.max_shift):
+            return batch
+        device = batch.steps["valid"].device
+        return batch.with_items(shift=random_shifts(len(batch), max_shift, device))
+
+    def augmented(self, inputs: RecurrentInputs, part: Batch) -> RecurrentInputs:
+        """Shifts the images. They are centered by now, so a still background does not move."""
+        if not self._settings.max_shift:
+            return inputs
+        shifts = part.items["shift"]
+        observations = [shifted(x, shifts) if x.ndim == 5 else x for x in inputs.observations]
+        return replace(inputs, observations=observations)
 
     def online_q(self, network: RecurrentQ, inputs: RecurrentInputs, state: Tensor) -> Tensor:
         """Returns Q-values from the first trained row on. No gradient reaches the burn-in."""

@@ -17,7 +17,7 @@ from rlfleet.agents.settings import (
     TargetPeriod,
 )
 from rlfleet.core.schedules import Scheduled
-from rlfleet.core.settings import NonNegativeNumber, PositiveCount, Share
+from rlfleet.core.settings import NonNegativeNumber, PositiveCount, PositiveNumber, Share
 from rlfleet.core.spaces import EnvSpec
 from rlfleet.core.table import Column, Window
 from rlfleet.core.trees import Tree
@@ -29,6 +29,26 @@ CACHED_VALUES = {
     "q_taken": Column(dtype="float32", kept="on_actor"),
     "q_best": Column(dtype="float32", kept="on_actor"),
 }
+
+
+Munchausen = Annotated[
+    bool,
+    Field(
+        description="Targets are Munchausen's: they add the log-policy to the reward, and "
+        "bootstrap from a soft value. Otherwise they use double Q-learning."
+    ),
+]
+MunchausenTemperature = Annotated[
+    PositiveNumber,
+    Field(
+        description="This is the temperature of the softmax policy (Munchausen's `tau`). It suits "
+        "rewards near 1."
+    ),
+]
+MunchausenScale = Annotated[
+    Share,
+    Field(description="The log-policy has this weight in the reward (Munchausen's `alpha`)."),
+]
 
 
 class QNetworkSettings(EncoderSettings):
@@ -99,6 +119,9 @@ class SequenceSettings(QSettings):
     priority_max_weight: Share = 0.9
     """A sequence's largest TD error has this weight in its priority (`max_priority_weight`, R2D2's
     eta). The rest goes to the mean TD error."""
+    max_shift: Annotated[Count, Field(ge=0, le=1000)] = 0
+    """The Q-network trains on images that are shifted at random by up to this many pixels each
+    way, as in DrQ. All frames of a sequence move together."""
 
     @model_validator(mode="after")
     def _trains_every_step(self) -> Self:
