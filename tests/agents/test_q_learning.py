@@ -153,6 +153,15 @@ def test_each_sequence_has_its_own_shift_which_only_the_q_networks_see(agent):
         assert torch.equal(moved.statistics["rnd_error"], still.statistics["rnd_error"])
 
 
+@pytest.mark.parametrize(("progress", "share"), [(0, 0), (0.25, 1 / 3), (1, 2 / 3)])
+def test_a_schedule_makes_shifts_more_frequent(progress, share):
+    scene = Scene("r2d2", max_shift="linear 0 to 1")
+    scene.objective.progress = progress
+    batches = [scene.objective.prepare(scene.batch, 100, Splitter()) for _ in range(30)]
+    shifts = torch.cat([batch.items["shift"] for batch in batches]).float()
+    assert shifts.abs().mean() == pytest.approx(share, abs=0.05) and shifts.abs().max() <= 1
+
+
 @pytest.mark.parametrize(("q", "target"), [([1, 0.97], 2.953846), ([3, 1], 2.089304)])
 def test_r2d2s_munchausen_target_is_btrs_rescaled(q, target):
     """The second action earns 1, and the target network then gives Q = [2, 1.97]."""

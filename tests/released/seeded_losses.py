@@ -35,7 +35,11 @@ CASES = {
         IMAGES,
         {"initial_n_step": 5, "anneal_updates": 4, "network": NOISY_IQN | SMALL_IMPALA},
     ),
-    "r2d2 with shifts and munchausen": ("r2d2", IMAGES, {"max_shift": 1, "munchausen": True}),
+    "r2d2 with shifts and munchausen": (
+        "r2d2",
+        IMAGES,
+        {"max_shift": "linear 0 to 2", "munchausen": True},
+    ),
     "recurrent ppo": ("ppo", "CartPole-v1", LSTM | {"minibatches": 2}),
     "rnd-ppo training on a few steps": ("rnd-ppo", "CartPole-v1", {"predictor_segments": 8}),
     "muzero with puct": ("muzero", "CartPole-v1", {"search": {"kind": "puct"}}),

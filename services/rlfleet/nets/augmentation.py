@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 
-def random_shifts(items: int, max_shift: int, device: torch.device) -> Tensor:
-    """Returns [items, 2] whole pixels, down and right."""
+def random_shifts(items: int, max_shift: float, device: torch.device) -> Tensor:
+    """Returns [items, 2] whole pixels, down and right. A whole `max_shift` makes all as likely."""
     # The host's generator follows run.seed, is checkpointed, and is the same on every rank.
-    return torch.randint(-max_shift, max_shift + 1, (items, 2)).to(device, non_blocking=True)
+    shifts = (torch.rand(items, 2) - 0.5) * (2 * max_shift + 1)
+    return shifts.round().long().to(device, non_blocking=True)
 
 
 def shifted(images: Tensor, shifts: Tensor) -> Tensor:

@@ -49,7 +49,8 @@ class NGUObjective(QObjective[NGUSettings, nn.ModuleList]):
             scrambled = (batch.items["id"] * _GOLDEN_RATIO >> 16) & 0xFFFF
             arms = batch.steps["arm"].masked_fill(scrambled % period == 0, 0)
             batch = Batch(batch.steps | {"arm": arms}, batch.items)
-        return super().prepare(self._sequences.with_shifts(batch), updates, splitter)
+        batch = self._sequences.with_shifts(batch, self.progress)
+        return super().prepare(batch, updates, splitter)
 
     def loss(self, part: Batch) -> Loss:
         window, sequences = self._window, self._sequences

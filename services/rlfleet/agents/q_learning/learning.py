@@ -9,6 +9,7 @@ from rlfleet.agents.batch import Batch, Splitter
 from rlfleet.agents.off_policy import OffPolicyObjective, OnlineT
 from rlfleet.agents.q_learning.acting import QSettingsT, RecurrentInputs, RecurrentQ
 from rlfleet.agents.q_learning.settings import SequenceSettings
+from rlfleet.core.schedules import Schedule, value_at
 from rlfleet.core.table import Window
 from rlfleet.nets.augmentation import random_shifts, shifted
 from rlfleet.rl.priorities import importance_weights
@@ -42,6 +43,8 @@ class SequenceUnroller:
     def __init__(self, settings: SequenceSettings, window: Window, frame_history: int) -> None:
         self._settings, self._window = settings, window
         self._first_frame = window.history - frame_history
+        # A captured graph must shift from the start, even if the schedule begins at zero.
+        self._is_shifting = isinstance(settings.max_shift, Schedule) or settings.max_shift > 0
         # Early windows of an episode have less burn-in, so it starts at one of these rows.
         self._starts = sorted(range(window.burn_in, 0, -window.stride))
 
@@ -58,16 +61,17 @@ class SequenceUnroller:
             "first": part.steps["first"][history:],
         }
 
-    def with_shifts(self, batch: Batch) -> Batch:
+    def with_shifts(self, batch: Batch, progress: float) -> Batch:
         """Draws each sequence's shift. This belongs in `prepare`, so that `loss` is capturable."""
-        if not (max_shift := self._settings.max_shift):
+        if not self._is_shifting:
             return batch
+        max_shift = value_at(self._settings.max_shift, progress)
         device = batch.steps["valid"].device
         return batch.with_items(shift=random_shifts(len(batch), max_shift, device))
 
     def augmented(self, inputs: RecurrentInputs, part: Batch) -> RecurrentInputs:
         """Shifts the images. They are centered by now, so a still background does not move."""
-        if not self._settings.max_shift:
+        if not self._is_shifting:
             return inputs
         shifts = part.items["shift"]
         observations = [shifted(x, shifts) if x.ndim == 5 else x for x in inputs.observations]

@@ -21,7 +21,7 @@ from rlfleet.core.settings import NonNegativeNumber, PositiveCount, PositiveNumb
 from rlfleet.core.spaces import EnvSpec
 from rlfleet.core.table import Column, Window
 from rlfleet.core.trees import Tree
-from rlfleet.core.units import Count
+from rlfleet.core.units import Count, Number
 from rlfleet.nets.settings import EncoderSettings
 
 # An actor keeps these Q-values to compute initial priorities from n-step TD errors.
@@ -119,9 +119,10 @@ class SequenceSettings(QSettings):
     priority_max_weight: Share = 0.9
     """A sequence's largest TD error has this weight in its priority (`max_priority_weight`, R2D2's
     eta). The rest goes to the mean TD error."""
-    max_shift: Annotated[Count, Field(ge=0, le=1000)] = 0
+    max_shift: Scheduled[Annotated[Number, Field(ge=0, le=1000)]] = 0
     """The Q-network trains on images that are shifted at random by up to this many pixels each
-    way, as in DrQ. All frames of a sequence move together."""
+    way, as in DrQ. All frames of a sequence move together. It may be a schedule, and a fraction
+    makes the last pixel rarer."""
 
     @model_validator(mode="after")
     def _trains_every_step(self) -> Self:

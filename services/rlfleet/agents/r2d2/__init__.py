@@ -15,8 +15,19 @@ from rlfleet.core.table import Column, DataSpec
 if TYPE_CHECKING:
     from rlfleet.agents.r2d2.acting import R2D2Network
 
-# The large network's weights are read once for each batch, so a larger batch makes a step cheaper.
-_PRESETS = extend_presets(RECURRENT, paper_atari={"actor": {"envs": 32}})
+_PRESETS = extend_presets(
+    RECURRENT,
+    fast_atari={
+        "agent": {
+            "munchausen": True,
+            "max_shift": [["350k", 0], ["500k", 1]],
+            "learning_rate": "cosine 5e-4 to 1e-4 over 1M",
+        }
+    },
+    # The large network's weights are read once for each batch, so a larger batch makes a step
+    # cheaper.
+    paper_atari={"actor": {"envs": 32}},
+)
 
 
 class R2D2(Agent[R2D2Settings, "R2D2Network"]):

@@ -33,7 +33,8 @@ class R2D2Objective(QObjective[R2D2Settings, R2D2Network]):
         self.optimizers = {"adam": self._adam(network)}
 
     def prepare(self, batch: Batch, updates: int, splitter: Splitter) -> Batch:
-        return super().prepare(self._sequences.with_shifts(batch), updates, splitter)
+        batch = self._sequences.with_shifts(batch, self.progress)
+        return super().prepare(batch, updates, splitter)
 
     def loss(self, part: Batch) -> Loss:
         settings, sequences = self.settings, self._sequences
