@@ -8,6 +8,7 @@ from rlfleet.agents import Situation, Splitter
 from rlfleet.agents.registry import agent_of
 from rlfleet.config.resolve import resolve
 from rlfleet.core.trees import flatten
+from rlfleet.rl.masks import FORBIDDEN
 from rlfleet.rl.value_transforms import rescale, unrescale
 from tests.support.scene import FRAMES, Scene
 
@@ -147,8 +148,11 @@ def test_each_sequence_has_its_own_shift_which_only_the_q_networks_see(agent):
     scene = Scene(agent, max_shift=1)
     shifts = scene.batch.items["shift"]
     assert shifts.unique().tolist() == [-1, 0, 1]
-    moved, still = scene.loss(), scene.loss(scene.batch.with_items(shift=0 * shifts))
-    assert torch.equal(moved.statistics["q"] != still.statistics["q"], shifts.any(-1))
+    moved, moved_q = scene.loss(), scene.outputs() + scene.outputs("target")
+    scene.batch = scene.batch.with_items(shift=0 * shifts)
+    still, still_q = scene.loss(), scene.outputs() + scene.outputs("target")
+    for one, other in zip(moved_q, still_q, strict=True):
+        assert torch.equal((one != other)[0].any(-1), shifts.any(-1))
     if agent != "r2d2":
         assert torch.equal(moved.statistics["rnd_error"], still.statistics["rnd_error"])
 
@@ -166,10 +170,10 @@ def test_a_schedule_makes_shifts_more_frequent(progress, share):
 def test_r2d2s_munchausen_target_is_btrs_rescaled(q, target):
     """The second action earns 1, and the target network then gives Q = [2, 1.97]."""
     scene = Scene("r2d2", (0, 1, 1), end_chance=0, munchausen=True, discount=0.99)
-    for module, values in (("network", q), ("target", [2, 1.97])):
-        fixed = rescale(torch.tensor([*values, -50, -50]))
+    for module, rows in (("network", [q, [0, 9]]), ("target", [[2, 1.97]])):
+        fixed = rescale(torch.tensor([[*row, FORBIDDEN, FORBIDDEN] for row in rows]))[:, None]
         scene.heads(module)[0].register_forward_hook(
-            lambda _, __, given, fixed=fixed: fixed[: given.shape[-1]].expand_as(given)
+            lambda _, __, given, fixed=fixed: fixed[..., : given.shape[-1]].expand_as(given)
         )
     ones = {name: torch.ones_like(scene.batch.steps[name]) for name in ("action", "reward")}
     loss = scene.loss(**ones)

@@ -97,6 +97,11 @@ def test_atari(train, agent, game, minutes, seed, target):
     assert score_within(train, minutes, agent, game, "--seed", seed, enough=target) >= target
 
 
+def test_r2d2_passes_the_human_on_boxing(train):
+    task = "boxing", "--steps", "1M", "--set", "env.kwargs.repeat_action_probability=0.25"
+    assert score_within(train, 60, "r2d2", *task, "--seed", 1, episodes=30) >= 12.1
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("agent", "game", "enough", "target"),

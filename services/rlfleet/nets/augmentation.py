@@ -1,5 +1,7 @@
 """Random shifts of images, as in DrQ (Kostrikov et al. 2021)."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,8 @@ def random_shifts(items: int, max_shift: float, device: torch.device) -> Tensor:
     """Returns [items, 2] whole pixels, down and right. A whole `max_shift` makes all as likely."""
     # The host's generator follows run.seed, is checkpointed, and is the same on every rank.
     shifts = (torch.rand(items, 2) - 0.5) * (2 * max_shift + 1)
-    return shifts.round().long().to(device, non_blocking=True)
+    most = math.ceil(max_shift)
+    return shifts.round().clamp(-most, most).long().to(device, non_blocking=True)
 
 
 def shifted(images: Tensor, shifts: Tensor) -> Tensor:

@@ -228,11 +228,12 @@ class MuZeroObjective(OffPolicyObjective[MuZeroSettings, LearnedModel]):
         if statistics["clipped_share"] and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "A reward or return is beyond %.5g, the most that agent.network.support (%d) "
-                "holds, so it is clipped. Start a new run with a larger support, or scale "
-                "the rewards down.",
+                "A reward or return is beyond %.5g, the most that agent.network.support (%d) holds "
+                "with a support_unit of %g, so it is clipped. Start a new run with either one "
+                "larger, or scale the rewards down.",
                 self._largest_value,
                 self.settings.network.support,
+                self.settings.network.support_unit,
             )
 
     def after_update(self, updates: int) -> None:

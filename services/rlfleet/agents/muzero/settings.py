@@ -52,7 +52,7 @@ class MuZeroNetworkSettings(EncoderSettings):
     """The head for reward, value and policy has this many hidden units."""
     support: Annotated[Count, Field(ge=1, le=10_000)] = 300
     """The categorical support has this many bins on each side of zero (`support_size`). 10, 20, 50
-    and 300 hold rewards and values up to 117, 422, 2,364 and 58,705."""
+    and 300 hold rewards and values up to 117, 422, 2,364 and 58,705 times `support_unit`."""
     support_unit: PositiveNumber = 1
     """The support counts rewards and values in this unit, which scales its range too. Values of a
     unit or less all fall between two bins, and are learned slowly."""

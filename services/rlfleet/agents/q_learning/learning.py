@@ -70,7 +70,7 @@ class SequenceUnroller:
         return batch.with_items(shift=random_shifts(len(batch), max_shift, device))
 
     def augmented(self, inputs: RecurrentInputs, part: Batch) -> RecurrentInputs:
-        """Shifts the images. They are centered by now, so a still background does not move."""
+        """Shifts the images after preprocessing, so that centering cancels a still background."""
         if not self._is_shifting:
             return inputs
         shifts = part.items["shift"]

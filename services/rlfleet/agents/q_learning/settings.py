@@ -120,9 +120,9 @@ class SequenceSettings(QSettings):
     """A sequence's largest TD error has this weight in its priority (`max_priority_weight`, R2D2's
     eta). The rest goes to the mean TD error."""
     max_shift: Scheduled[Annotated[Number, Field(ge=0, le=1000)]] = 0
-    """The Q-network trains on images that are shifted at random by up to this many pixels each
-    way, as in DrQ. All frames of a sequence move together. It may be a schedule, and a fraction
-    makes the last pixel rarer."""
+    """Any images that the Q-network trains on are shifted at random by up to this many of its
+    input's pixels each way, as in DrQ. All frames of a sequence move together. It may be a
+    schedule, and a fraction makes the last pixel rarer."""
 
     @model_validator(mode="after")
     def _trains_every_step(self) -> Self:

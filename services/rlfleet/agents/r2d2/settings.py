@@ -1,4 +1,4 @@
-"""R2D2's hyperparameters. Its presets are those of q_learning/settings.py."""
+"""R2D2's hyperparameters. Its presets build on those of q_learning/settings.py."""
 
 from rlfleet.agents.q_learning.settings import (
     Munchausen,
